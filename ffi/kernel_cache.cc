@@ -1,0 +1,82 @@
+#include "kernel_cache.h"
+
+#include <map>
+#include <mutex>
+#include <optional>
+#include <shared_mutex>
+#include <string>
+
+#include "driver.h"
+
+namespace jaxkern {
+namespace {
+
+std::vector<size_t> ParameterSizes(CUkernel handle) {
+  std::vector<size_t> sizes;
+  for (;;) {
+    size_t offset, size;
+    const CUresult status = Driver::Get().cuKernelGetParamInfo(handle, sizes.size(), &offset, &size);
+    if (status == CUDA_ERROR_INVALID_VALUE) return sizes;  // The driver's only way to say that there are no more.
+    if (status != CUDA_SUCCESS) throw DriverError("cuKernelGetParamInfo", status);
+    sizes.push_back(size);
+  }
+}
+
+// A library belongs to no context, so one serves every device. Only the shared-memory limit is set device by device.
+class Entry {
+ public:
+  explicit Entry(std::string_view image) : image_(image) {}
+
+  const LoadedKernel* IfReady(int ordinal, unsigned shared_bytes) const {
+    const auto limit = shared_limits_.find(ordinal);
+    return limit != shared_limits_.end() && limit->second >= shared_bytes ? &*kernel_ : nullptr;
+  }
+
+  // Keeps each stage that succeeds, so that calls which fail again and again do not pile up libraries.
+  const LoadedKernel& MakeReady(std::string_view name, int ordinal, unsigned shared_bytes) {
+    if (const LoadedKernel* ready = IfReady(ordinal, shared_bytes)) return *ready;  // Another thread came first.
+    const CUdevice device = DeviceAt(ordinal);
+    if (!library_) {
+      CUlibrary library;
+      JAXKERN_CU(cuLibraryLoadData, &library, image_.c_str(), nullptr, nullptr, 0, nullptr, nullptr, 0);
+      library_ = library;
+    }
+    if (!kernel_) {
+      CUkernel handle;
+      JAXKERN_CU(cuLibraryGetKernel, &handle, library_, std::string(name).c_str());
+      kernel_ = {handle, ParameterSizes(handle)};
+    }
+    JAXKERN_CU(cuKernelSetAttribute, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes, kernel_->handle,
+               device);
+    shared_limits_[ordinal] = shared_bytes;
+    return *kernel_;
+  }
+
+ private:
+  const std::string image_;  // A copy: the driver loads lazily, and the attributes go with their executable.
+  CUlibrary library_ = nullptr;
+  std::optional<LoadedKernel> kernel_;
+  std::map<int, unsigned> shared_limits_;
+};
+
+struct Cache {
+  std::shared_mutex mutex;
+  std::map<std::string, Entry, std::less<>> by_digest;
+};
+
+}  // namespace
+
+const LoadedKernel& LoadKernel(const Kernel& kernel, int ordinal, unsigned shared_bytes) {
+  static Cache& cache = *new Cache;  // Never destroyed: XLA's threads may still be launching when the process exits.
+  {
+    const std::shared_lock lock(cache.mutex);
+    if (const auto found = cache.by_digest.find(kernel.digest); found != cache.by_digest.end()) {
+      if (const LoadedKernel* ready = found->second.IfReady(ordinal, shared_bytes)) return *ready;
+    }
+  }
+  const std::unique_lock lock(cache.mutex);
+  Entry& entry = cache.by_digest.try_emplace(std::string(kernel.digest), kernel.image).first->second;
+  return entry.MakeReady(kernel.name, ordinal, shared_bytes);
+}
+
+}  // namespace jaxkern
