@@ -1,0 +1,67 @@
+"""Runs benchmark suites and records them as JSON; `report` rewrites docs/performance.md from that JSON."""
+
+import argparse
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+
+from bench import report, results
+from bench.suites import SUITES
+
+
+def run_suites(names: Sequence[str], path: Path) -> bool:
+    """Saves after every case, so an interrupted run keeps what it measured. True if no case failed."""
+    start = time.perf_counter()
+
+    def say(line: str) -> None:
+        print(f"[{time.perf_counter() - start:4.0f} s] {line}", flush=True)
+
+    runs = {}
+    for name in names:
+        run = runs[name] = results.new_run()
+        say(f"{name}: {SUITES[name].about} ({run['card']})")
+        for row in SUITES[name].rows():
+            run["rows"].append(row)
+            results.save(path, name, run)
+            say(f"  {report.progress_line(row)}")
+    print(f"\n{report.summary(runs)}\n\nWrote {path}")
+    return not any("failure" in row for run in runs.values() for row in run["rows"])
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m bench",
+        description=__doc__,
+        epilog="suites:\n" + "\n".join(f"  {name:20}{suite.about}" for name, suite in SUITES.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("suites", nargs="*", metavar="suite", help="the suites to run (default: all), or 'report'")
+    parser.add_argument(
+        "--out",
+        type=Path,
+        default=results.DEFAULT_PATH,
+        metavar="FILE",
+        help="the JSON to update, or to report from (default: bench/results.json)",
+    )
+    args = parser.parse_args(argv)
+
+    if args.suites == ["report"]:
+        if not args.out.exists():
+            parser.error(f"{args.out} does not exist: run a suite first")
+        report.write(report.PAGE, results.load(args.out))
+        print(f"Wrote {report.PAGE}")
+        return 0
+
+    names = args.suites or list(SUITES)
+    if unknown := [name for name in names if name not in SUITES]:
+        parser.error(f"no suite named {', '.join(unknown)}; there are {', '.join(SUITES)}")
+    if (for_gpu := [name for name in names if SUITES[name].needs_gpu]) and jax.default_backend() != "gpu":
+        parser.error(f"JAX found no GPU, so it cannot run {', '.join(for_gpu)}")
+    return 0 if run_suites(names, args.out) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,116 @@
+"""Fills the performance page from the results.
+
+The page has a pair of lines `<!-- begin NAME -->` and `<!-- end NAME -->` for each suite, and one for "summary".
+What lies between them is generated; everything else is left alone.
+"""
+
+import re
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from bench.chart import ratio_chart
+from bench.ratios import measurements, ratio, ratios
+from bench.results import Row, Run
+
+PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
+
+_SECTION = re.compile(r"(?P<begin><!-- begin (?P<name>\S+) -->\n).*?(?P<end><!-- end (?P=name) -->)", re.DOTALL)
+
+
+def render(page: Path, runs: Mapping[str, Run]) -> dict[Path, str]:
+    """What the page and its charts should hold, by path."""
+    text = page.read_text(encoding="utf-8")
+    if missing := sorted(runs.keys() - {match["name"] for match in _SECTION.finditer(text)}):
+        raise ValueError(f"{page} needs '<!-- begin NAME -->' and '<!-- end NAME -->' lines for {', '.join(missing)}")
+
+    files = {}
+    sections = {"summary": summary(runs)}
+    for suite, run in runs.items():
+        blocks = [_setting(run), *tables(run["rows"])]
+        if by_kind := ratios(run["rows"]):
+            chart = f"charts/{suite}.svg"
+            subject, *peers = _contenders(run["rows"])
+            title = f"Speed of {subject} relative to {'the better of ' * (len(peers) > 1)}{' and '.join(peers)}"
+            files[page.parent / chart] = ratio_chart(title, by_kind)
+            blocks.append(f"![{title}]({chart})")
+        sections[suite] = "\n\n".join(blocks)
+
+    def fill(match: re.Match[str]) -> str:
+        body = sections.get(match["name"])
+        return match["begin"] + (f"\n{body}\n\n" if body else "") + match["end"]
+
+    return files | {page: _SECTION.sub(fill, text)}
+
+
+def write(page: Path, runs: Mapping[str, Run]) -> None:
+    for path, text in render(page, runs).items():
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(text, encoding="utf-8")
+
+
+def summary(runs: Mapping[str, Run]) -> str:
+    """The geometric mean and the worst case of every suite that compares contenders."""
+    lines = []
+    for suite, run in runs.items():
+        failures = sum("failure" in row for row in run["rows"])
+        for kind, by_case in ratios(run["rows"]).items():
+            worst = min(by_case, key=by_case.__getitem__)
+            count = f"{len(by_case)}, and {failures} failed" if failures else str(len(by_case))
+            mean = statistics.geometric_mean(by_case.values())
+            lines.append([f"`{suite}`", kind, count, f"**{mean:.3f}**", f"{by_case[worst]:.3f}", worst])
+    return _table(["Suite", "Time", "Cases", "Geometric mean", "Worst ratio", "Worst case"], lines) if lines else ""
+
+
+def tables(rows: Sequence[Row]) -> list[str]:
+    """A block of Markdown for each sort of row that there is."""
+    blocks = []
+    if comparisons := [row for row in rows if "busy_us" in row]:
+        contenders = _contenders(comparisons)
+        header = ["Case", *(f"{name} (us)" for name in contenders), f"{contenders[0]} (TFLOP/s)", "Ratio"]
+        blocks.append(_table(header, (_comparison_cells(row, contenders) for row in comparisons)))
+    if figures := [row for row in rows if "value" in row]:
+        blocks.append(_table(["Figure", "Measured"], ([row["name"], _figure(row)] for row in figures)))
+    blocks += [f"**Failed:** {row['name']}: `{row['failure'].splitlines()[0]}`" for row in rows if "failure" in row]
+    return blocks
+
+
+def progress_line(row: Row) -> str:
+    """One row, for the terminal."""
+    if "failure" in row:
+        return f"{row['name']}: FAILED, {row['failure']}"
+    if "value" in row:
+        return f"{row['name']}: {_figure(row)}"
+    parts = [
+        f"{kind} {ratio(times):.3f} ({', '.join(f'{name} {us:.1f}' for name, us in times.items())} us)"
+        for kind, times in measurements(row)
+    ]
+    return f"{row['name']}: {'; '.join(parts)}"
+
+
+def _comparison_cells(row: Row, contenders: Sequence[str]) -> list[str]:
+    """Each cell reads "busy / sustained", or "busy" alone."""
+    kinds = [times for _, times in measurements(row)]
+    return [
+        row["name"],
+        *(" / ".join(f"{times[name]:.1f}" for times in kinds if name in times) for name in contenders),
+        " / ".join(f"{row['flops'] / times[contenders[0]] / 1e6:.0f}" for times in kinds),
+        " / ".join(f"{ratio(times):.3f}" for times in kinds),
+    ]
+
+
+def _contenders(rows: Sequence[Row]) -> list[str]:
+    return list(dict.fromkeys(name for row in rows for name in row.get("busy_us", {})))
+
+
+def _figure(row: Row) -> str:
+    return f"{row['value']:g} {row['unit']}".strip()
+
+
+def _setting(run: Run) -> str:
+    versions = ", ".join(f"{package} {version}" for package, version in run["versions"].items())
+    return f"{run['card']}, {run['date']}; {versions}."
+
+
+def _table(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, ["---"] * len(header), *lines])
