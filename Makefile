@@ -1,0 +1,75 @@
+# Needs Python 3.11 or later, make and a C++ compiler. Each command installs the rest into .venv/ and build/.
+#
+#   make demo     a transformer block through gemm and attention
+#   make test     the tests, against the built wheel; with a GPU, its tests too
+#   make bench    the benchmarks, which need a GPU
+#   make lint     ruff, mypy and clang-format
+#   make compat   the same wheel on the oldest and the newest jax (which needs Python 3.12 or later)
+#   make clean
+#
+# ARGS goes to pytest or to the benchmark. PYTHON names the interpreter; after changing it, run `make clean`.
+
+PYTHON := $(shell .ci/find-python)
+WORKERS := 2
+
+# Empty without a GPU; else the extra that brings JAX's CUDA plugin.
+CUDA := $(shell nvidia-smi --list-gpus >/dev/null 2>&1 && echo cuda)
+# Empty if there is a uv that works; else the one to install.
+LOCAL_UV := $(shell uv --version >/dev/null 2>&1 || echo build/uv/bin/uv)
+UV := $(or $(LOCAL_UV),uv)
+
+# Folders are listed too, so that deleting a file rebuilds the wheel.
+SOURCES := pyproject.toml $(shell find ffi jaxkern kernels -name __pycache__ -prune -o -print)
+CXX_SOURCES := $(shell find ffi kernels tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+
+# Keeps the working directory off Python's path, in subprocesses too, so that `jaxkern` is the wheel.
+FROM_WHEEL := PYTHONSAFEPATH=1
+
+# $(call install,environment,constraints,extra) brings an environment up to date, at once if it already is.
+define install
+@test -x $1/bin/python || $(UV) venv --quiet --python $(PYTHON) $1
+$(UV) pip install --quiet --python $1 --constraint .ci/$2.txt --reinstall-package jaxkern \
+	$(foreach extra,$3 $(CUDA),"$$(ls build/wheel/*.whl)[$(extra)]") build/wheel/*.whl
+endef
+
+.PHONY: demo test bench lint compat compat-oldest compat-newest clean
+.NOTPARALLEL:
+
+demo: build/wheel/built
+	$(call install,.venv,pinned)
+	$(FROM_WHEEL) .venv/bin/python -m jaxkern
+
+test: build/wheel/built
+	$(call install,.venv,pinned,test)
+	$(FROM_WHEEL) .venv/bin/python -m pytest --numprocesses $(WORKERS) $(ARGS)
+
+bench: build/wheel/built
+	$(call install,.venv,pinned,bench)
+	.venv/bin/python -m bench $(ARGS)
+
+lint: build/wheel/built
+	$(call install,.venv,pinned,test)
+	$(UV) pip install --quiet --python .venv --group lint
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/clang-format --dry-run --Werror $(CXX_SOURCES)
+	.venv/bin/mypy
+
+compat: compat-oldest compat-newest
+
+compat-oldest compat-newest: compat-%: build/wheel/built
+	$(call install,build/$*,$*,test)
+	$(FROM_WHEEL) build/$*/bin/python -m pytest --numprocesses $(WORKERS) -m smoke $(ARGS)
+
+clean:
+	rm -rf .venv build
+
+build/wheel/built: $(SOURCES) | $(LOCAL_UV)
+	rm -rf build/wheel
+	$(UV) build --quiet --wheel --python $(PYTHON) --out-dir build/wheel
+	touch $@
+
+# Debian's Python may come with only one of venv and pip.
+build/uv/bin/uv:
+	$(PYTHON) -m venv build/uv && build/uv/bin/pip install --quiet uv \
+		|| $(PYTHON) -m pip install --quiet --upgrade --target build/uv uv

@@ -1,0 +1,122 @@
+"""The package as a whole: what importing it does, what it exposes, and which of its layers may import which."""
+
+import ast
+import importlib.metadata
+import importlib.util
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import jaxkern
+
+pytestmark = pytest.mark.smoke
+
+PACKAGE = Path(jaxkern.__file__).parent
+CHECKOUT = Path(__file__).resolve().parent.parent
+
+# Besides the standard library and itself, a layer may import these layers
+LAYERS = {
+    "plan": set(),
+    "dispatch": {"plan"},
+    "kernels": {"plan"},
+    "compile": {"plan", "kernels"},
+    "runtime": {"plan", "compile"},
+    "ops": {"plan", "dispatch", "kernels", "compile", "runtime"},
+}
+# and these libraries.
+LIBRARIES = {
+    "plan": set(),
+    "dispatch": set(),
+    "kernels": {"triton"},
+    "compile": {"nvidia", "triton"},
+    "runtime": {"jax", "numpy", "triton"},
+    "ops": {"jax", "numpy"},
+}
+
+REPORT_IMPORT = """
+import json, pathlib, sys
+import jax
+from jax._src.xla_bridge import backends_are_initialized
+
+def libraries():
+    return {line.rpartition("/")[2] for line in pathlib.Path("/proc/self/maps").read_text().splitlines()}
+
+before = libraries()
+import jaxkern
+print(json.dumps([list(libraries() - before), list(sys.modules), backends_are_initialized()]))
+"""
+
+
+def imports_of(path):
+    """The absolute name of everything that a file imports, inside its functions too."""
+    package = ".".join(path.relative_to(PACKAGE.parent).parent.parts)
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
+def installed_files():
+    files = {str(file) for file in importlib.metadata.files("jaxkern") if "__pycache__" not in file.parts}
+    if "jaxkern/__init__.py" not in files:
+        pytest.skip("needs jaxkern installed from a wheel, as `make test` has it")
+    return files
+
+
+def test_importing_touches_no_gpu_and_loads_no_compiler(tmp_path):
+    done = subprocess.run([sys.executable, "-c", REPORT_IMPORT], cwd=tmp_path, stdout=subprocess.PIPE, check=True)
+    libraries, modules, has_backend = json.loads(done.stdout)
+    assert any(name.startswith("_launcher.") for name in libraries), "exported functions need the handler registered"
+    assert [name for name in libraries if name.startswith(("libcuda", "libnvrtc", "libtriton"))] == []
+    assert {"flax", "kernels", "torch", "triton"}.isdisjoint(modules)
+    assert not has_backend
+
+
+def test_the_public_names():
+    assert set(jaxkern.__all__) - {"__version__"} == {"attention", "explain", "gemm", "options"}
+    public = {name for name, value in vars(jaxkern).items() if name[0] != "_" and not isinstance(value, type(jaxkern))}
+    assert public == {"attention", "explain", "gemm", "options"}
+    assert jaxkern.__version__ == importlib.metadata.version("jaxkern")
+
+
+def test_every_layer_has_a_place_in_the_order():
+    assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} == set(LAYERS)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_imports_run_one_way(layer):
+    allowed = {*sys.stdlib_module_names, *LIBRARIES[layer], *(f"jaxkern.{name}" for name in {layer, *LAYERS[layer]})}
+    strays = [
+        f"{path.relative_to(PACKAGE)} imports {name}"
+        for path in (PACKAGE / layer).rglob("*.py")
+        for name in imports_of(path)
+        if not any(f"{name}.".startswith(f"{prefix}.") for prefix in allowed)
+    ]
+    assert strays == []
+
+
+def test_the_wheel_installs_nothing_beside_jaxkern():
+    assert {Path(file).parts[0] for file in installed_files() if ".dist-info/" not in file} == {"jaxkern"}
+
+
+def test_the_wheel_holds_every_kernel_source_and_the_type_marker():
+    sources = [path for path in (CHECKOUT / "kernels").rglob("*") if path.suffix in {".py", ".cu", ".cuh"}]
+    assert {f"jaxkern/{path.relative_to(CHECKOUT)}" for path in sources} | {"jaxkern/py.typed"} <= installed_files()
+
+
+@pytest.mark.skipif(not sys.flags.safe_path, reason="the working directory is on Python's path, unlike in `make test`")
+def test_the_source_folder_does_not_shadow_the_wheel():
+    installed_files()
+    assert PACKAGE.resolve() != CHECKOUT / "jaxkern"
+
+
+def test_the_source_folder_finds_its_kernels_and_borrows_the_installed_launcher(monkeypatch):
+    monkeypatch.delenv("PYTHONSAFEPATH", raising=False)
+    code = "import jaxkern.kernels as k, jaxkern.runtime.launcher as l; l.require(); print(k.__file__, end='')"
+    done = subprocess.run([sys.executable, "-c", code], cwd=CHECKOUT, stdout=subprocess.PIPE, text=True, check=True)
+    assert Path(done.stdout).resolve() == CHECKOUT / "kernels/__init__.py"
