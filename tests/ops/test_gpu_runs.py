@@ -1,0 +1,95 @@
+"""What makes a GPU run worth trusting: its memory really is poisoned, and only a full run is recorded."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import jaxkern
+from tests import gpu_record, poison
+from tests.oracle import gemm_operands
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [8, 200, 2000])
+def test_a_result_is_given_poisoned_memory_even_in_a_gap_between_live_arrays(size):
+    a, b = jax.device_put(gemm_operands(size, size, 64))
+    multiply = jax.jit(lambda a, b: jaxkern.gemm(a, b, implementation="cuda"))
+    results = jax.block_until_ready([multiply(a, b) for _ in range(3)])
+    results[1].delete()
+
+    poisoned = poison.poison()
+    result = multiply(a, b)
+    addresses = result.unsafe_buffer_pointer() + np.arange(0, result.nbytes, 256)
+    assert np.any([(block.start <= addresses) & (addresses < block.stop) for block in poisoned], axis=0).all()
+
+
+PROJECT = {
+    "pytest.ini": "[pytest]\ntestpaths = tests\nmarkers = gpu",
+    "kernels/kernel.cu": "// A kernel.",
+    "conftest.py": """
+from gpu_record import GpuRecorder
+
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):
+        config.pluginmanager.register(GpuRecorder(config.rootpath))
+""",
+    "tests/test_some.py": """
+import os
+import pytest
+
+pytestmark = pytest.mark.skipif("NO_CARD" in os.environ, reason="no card")
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("right", [False, True, True])
+def test_on_the_card(right):
+    assert right
+
+def test_on_the_host():
+    assert os.name
+""",
+}
+
+
+@pytest.fixture
+def project(tmp_path):
+    for name, text in PROJECT.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    return tmp_path
+
+
+def run_pytest(project, arguments, **environment):
+    environment |= {"PYTHONPATH": os.pathsep.join([str(Path(gpu_record.__file__).parent), *sys.path])}
+    command = [sys.executable, "-m", "pytest", *arguments.split()]
+    return subprocess.run(command, cwd=project, env=os.environ | environment, capture_output=True, text=True).stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arguments", ["", "tests -m gpu -n 2"])
+def test_a_full_run_is_recorded_and_speaks_for_the_sources_until_they_change(project, arguments):
+    assert "are unchanged" in run_pytest(project, arguments)
+    record = json.loads((project / gpu_record.RECORD).read_text())
+    assert (record["passed"], record["failed"], record["versions"]["jax"]) == (2, 1, jax.__version__)
+
+    (project / "kernels/__pycache__").mkdir()
+    (project / "kernels/__pycache__/sources.pyc").touch()
+    assert "are unchanged" in gpu_record.describe(project)
+    (project / "kernels/kernel.cu").write_text("// Another kernel.")
+    assert "HAVE CHANGED" in gpu_record.describe(project)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arguments", ["-k True", "tests/test_some.py", "-x"])
+def test_a_partial_run_is_not_recorded(project, arguments):
+    assert "there is none" in run_pytest(project, arguments)
+
+
+@pytest.mark.slow
+def test_a_run_that_skips_the_gpu_tests_is_not_recorded(project):
+    assert "there is none" in run_pytest(project, "", NO_CARD="1")
