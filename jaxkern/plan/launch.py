@@ -45,10 +45,9 @@ Parameter: TypeAlias = Pointer | Scalar | TensorMap
 
 @dataclass(frozen=True)
 class Symbol:
-    """A type or an enumerator that the kernels' headers declare."""
+    """A type that the kernels' headers declare."""
 
     name: str
-    is_type: bool = False
 
 
 Constant: TypeAlias = "bool | int | float | Symbol | tuple[int, ...] | Constants"

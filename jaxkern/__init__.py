@@ -1,0 +1,13 @@
+"""GEMM and attention kernels for JAX."""
+
+from jaxkern.ops.attention import attention
+from jaxkern.ops.explain import explain
+from jaxkern.ops.gemm import gemm
+from jaxkern.ops.options import options
+from jaxkern.runtime import launcher as _runtime_launcher
+
+__all__ = ["attention", "explain", "gemm", "options"]
+__version__ = "0.1.0"
+
+# At import, so that a program from JAX's persistent cache finds its target without tracing any of our functions.
+_runtime_launcher.register()

@@ -1,0 +1,41 @@
+"""The rules of `gemm`."""
+
+import functools
+
+from jaxkern.dispatch.hopper import check_hopper
+from jaxkern.dispatch.rules import Request, Rule, Rules, Verdict
+from jaxkern.plan.gemm_cost import best_tile, estimate_cycles
+from jaxkern.plan.gemm_sm90 import GemmTile, cluster_tiles, fold_batch, plan_gemm
+from jaxkern.plan.hopper import FLOAT_TYPES
+from jaxkern.plan.plan import Declined
+from jaxkern.plan.problem import MAX_AXIS, GemmProblem
+from jaxkern.plan.target import Target
+
+
+def _check_support(problem: GemmProblem, target: Target) -> Declined | None:
+    if declined := check_hopper(target, problem.a.dtype, problem.algorithm):
+        return declined
+    for name, array in (("result", problem.out), ("bias", problem.bias), ("residual", problem.residual)):
+        if array and array.dtype not in FLOAT_TYPES:
+            return Declined(f"takes a {name} of {', '.join(FLOAT_TYPES)}, not {array.dtype}")
+    if (tiles := cluster_tiles(fold_batch(problem), GemmTile(64, 64))) > MAX_AXIS:
+        return Declined(f"counts tiles in 32 bits, and there could be {tiles}")
+    return None
+
+
+def _sm90(problem: GemmProblem, target: Target, request: Request, *, pingpong: bool) -> Verdict:
+    if declined := _check_support(problem, target):
+        return declined
+    tile = best_tile(problem, target, pingpong)
+    if not pingpong:
+        rival = best_tile(problem, target, pingpong=True)
+        if estimate_cycles(problem, target, rival) < estimate_cycles(problem, target, tile):
+            return Declined(f"{rival} is estimated faster than {tile}")
+    return plan_gemm(problem, target, tile)
+
+
+GEMM_RULES: Rules[GemmProblem] = Rules(
+    "gemm",
+    Rule("sm90_cooperative", "cuda", functools.partial(_sm90, pingpong=False)),
+    Rule("sm90_pingpong", "cuda", functools.partial(_sm90, pingpong=True)),
+)

@@ -1,0 +1,1 @@
+"""The public functions, their primitives, and the XLA reference of each."""

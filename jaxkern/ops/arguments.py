@@ -1,0 +1,65 @@
+"""Checks that the public functions share. Each error names the argument, what it was and what was expected."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxkern.dispatch.rules import IMPLEMENTATIONS
+from jaxkern.ops import jax_internals
+from jaxkern.plan.problem import MAX_AXIS
+
+_PRESETS = lax.DotAlgorithmPreset.__members__
+
+
+def as_array(name: str, value: Any) -> jax.Array:
+    if not isinstance(value, jax.Array | np.ndarray | np.generic | int | float | complex):
+        raise TypeError(f"{name} must be an array, got {type(value).__name__}")
+    shape = np.shape(value)
+    if not all(isinstance(size, int) for size in shape):
+        raise ValueError(f"{name} must have a static shape, since kernels are planned for it, got {shape}")
+    if max(shape, default=0) > MAX_AXIS:
+        raise ValueError(f"{name} has shape {shape}, but an axis may have at most 2^31 - 1 elements")
+    dtype = getattr(value, "dtype", np.dtype(float))
+    if not (jnp.issubdtype(dtype, jnp.number) or dtype == jnp.bool_):
+        raise TypeError(f"{name} must hold numbers, got dtype {dtype}")
+    return jnp.asarray(value)
+
+
+def as_flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be a static bool, got {value!r}")
+    return bool(value)
+
+
+def check_implementation(implementation: Any) -> None:
+    if implementation is not None and not (isinstance(implementation, str) and implementation in IMPLEMENTATIONS):
+        raise ValueError(f"implementation must be None or one of {IMPLEMENTATIONS}, got {implementation!r}")
+
+
+def as_precision(precision: Any) -> Any:
+    """Settles the default now: by the time of lowering, a `jax.default_matmul_precision` block may have ended."""
+    if precision is None:
+        precision = jax_internals.default_matmul_precision() or lax.Precision.DEFAULT
+    if isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
+        return precision
+    if isinstance(precision, str) and precision in _PRESETS:
+        return _PRESETS[precision]
+    try:
+        left, right = precision if isinstance(precision, tuple | list) else (precision, precision)
+        return lax.Precision(left), lax.Precision(right)
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"precision must be None, a jax.lax.Precision, a pair of them or a dot algorithm, got {precision!r}"
+        ) from None
+
+
+def named_algorithm(precision: Any) -> Any:
+    """The algorithm that a settled precision names, if any. Levels of precision change nothing for 16-bit operands."""
+    return None if isinstance(precision, tuple) or precision is lax.DotAlgorithmPreset.DEFAULT else precision
+
+
+def with_rank(array: jax.Array, rank: int) -> jax.Array:
+    return lax.expand_dims(array, range(rank - array.ndim))

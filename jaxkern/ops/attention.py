@@ -1,0 +1,196 @@
+"""`jaxkern.attention`."""
+
+import math
+from typing import Any, Literal, overload
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxkern.dispatch.attention import ATTENTION_RULES
+from jaxkern.ops import reference
+from jaxkern.ops.arguments import as_array, as_flag, as_precision, check_implementation, named_algorithm, with_rank
+from jaxkern.ops.primitive import Operation
+from jaxkern.plan.problem import AttentionProblem
+
+# Kernels multiply by the scale in float32, after taking the maximum of the scores.
+_KERNEL_SCALES = (2.0**-100, 2.0**100)
+
+
+def _problem(*, precision: Any, **fields: Any) -> AttentionProblem:
+    return AttentionProblem(**fields, algorithm=named_algorithm(precision))
+
+
+_ATTENTION = Operation(ATTENTION_RULES, reference.attention, _problem, "its memory grows with T x S")
+
+
+@overload
+def attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    *,
+    scale: ArrayLike | None = ...,
+    is_causal: bool = ...,
+    query_seq_lengths: ArrayLike | None = ...,
+    key_value_seq_lengths: ArrayLike | None = ...,
+    implementation: str | None = ...,
+    return_residual: Literal[False] = ...,
+    q_offset: ArrayLike | Literal["end"] = ...,
+    precision: jax.lax.PrecisionLike = ...,
+) -> jax.Array: ...
+
+
+@overload
+def attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    *,
+    scale: ArrayLike | None = ...,
+    is_causal: bool = ...,
+    query_seq_lengths: ArrayLike | None = ...,
+    key_value_seq_lengths: ArrayLike | None = ...,
+    implementation: str | None = ...,
+    return_residual: Literal[True],
+    q_offset: ArrayLike | Literal["end"] = ...,
+    precision: jax.lax.PrecisionLike = ...,
+) -> tuple[jax.Array, jax.Array]: ...
+
+
+def attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    *,
+    scale: ArrayLike | None = None,
+    is_causal: bool = False,
+    query_seq_lengths: ArrayLike | None = None,
+    key_value_seq_lengths: ArrayLike | None = None,
+    implementation: str | None = None,
+    return_residual: bool = False,
+    q_offset: ArrayLike | Literal["end"] = 0,
+    precision: jax.lax.PrecisionLike = None,
+) -> jax.Array | tuple[jax.Array, jax.Array]:
+    """Computes `softmax(scale * query @ key^T) @ value` for each head, over the keys that each query sees.
+
+    A query that sees no key gives zeros, and a residual of `-inf`. Nothing beyond the live lengths reaches a result or
+    a gradient, even NaN.
+
+    Args:
+        query: `[B, T, N, H]`. `B` may be absent from all three operands, which share one dtype.
+        key: `[B, S, K, H]`, where `K` divides `N`.
+        value: `[B, S, K, Hv]`.
+        scale: By default `1 / sqrt(H)`. A JAX array is folded into `query`.
+        is_causal: Query `i` sees the keys `j <= i + q_offset`.
+        query_seq_lengths: `[B]` integers, clamped to `[0, T]`. Later queries see no key.
+        key_value_seq_lengths: `[B]` integers, clamped to `[0, S]`. Later keys are not seen.
+        implementation: "cuda" or "xla" runs or raises. By default, dispatch chooses.
+        return_residual: Also returns the log of the softmax's denominator, `[B, T, N]` in float32.
+        q_offset: The key position of the first query: an integer, an integer array (`[]` or `[B]`), or "end", which
+            puts the last live query on the last live key.
+        precision: As for `jnp.matmul`.
+
+    Returns:
+        `[B, T, N, Hv]`, or that and the residual.
+    """
+    check_implementation(implementation)
+    is_causal, return_residual = as_flag("is_causal", is_causal), as_flag("return_residual", return_residual)
+    query, key, value = as_array("query", query), as_array("key", key), as_array("value", value)
+    _check_operands(query, key, value)
+    batch, queries, keys = query.shape[:-3], query.shape[-3], key.shape[-3]
+    query, scale = _settle_scale(query, scale)
+
+    query_lengths = _as_lengths("query_seq_lengths", query_seq_lengths, batch)
+    key_lengths = _as_lengths("key_value_seq_lengths", key_value_seq_lengths, batch)
+    offset: jax.Array | int
+    if isinstance(q_offset, str):
+        if q_offset != "end":
+            raise ValueError(f"q_offset must be an integer, an integer array or 'end', got {q_offset!r}")
+        offset = _live(key_lengths, keys) - _live(query_lengths, queries)
+    elif isinstance(q_offset, int | np.integer) and not isinstance(q_offset, bool):
+        offset = min(max(int(q_offset), -queries), keys)
+    else:
+        offset = _as_per_sequence("q_offset", q_offset, batch, allow_scalar=True)
+    if not is_causal:  # Nothing else depends on positions.
+        offset = 0
+
+    results = _ATTENTION(
+        {
+            "query": query,
+            "key": key,
+            "value": value,
+            "query_lengths": query_lengths,
+            "key_lengths": key_lengths,
+            "q_offsets": None if isinstance(offset, int) else offset,
+        },
+        implementation,
+        scale=scale,
+        is_causal=is_causal,
+        q_offset=offset if isinstance(offset, int) else 0,
+        return_residual=return_residual,
+        precision=as_precision(precision),
+    )
+    return (results[0], results[1]) if return_residual else results[0]
+
+
+def _check_operands(query: jax.Array, key: jax.Array, value: jax.Array) -> None:
+    if query.ndim not in (3, 4):
+        raise ValueError(f"query must be [B, T, N, H] or [T, N, H], got shape {query.shape}")
+    if not jnp.issubdtype(query.dtype, jnp.floating) or query.dtype.itemsize < 2:
+        raise TypeError(f"query must be of a floating-point dtype of 16 bits or more, got {query.dtype}")
+    for name, operand in (("key", key), ("value", value)):
+        if operand.ndim != query.ndim or operand.shape[:-3] != query.shape[:-3]:
+            raise ValueError(f"{name} must have the rank and batch size of query {query.shape}, got {operand.shape}")
+        if operand.dtype != query.dtype:
+            raise TypeError(f"{name} must have the dtype of query, {query.dtype}, got {operand.dtype}")
+    if key.shape[-1] != query.shape[-1]:
+        raise ValueError(f"key must have the head size of query, {query.shape[-1]}, got shape {key.shape}")
+    if value.shape[:-1] != key.shape[:-1]:
+        raise ValueError(f"value must have the length and heads of key {key.shape}, got shape {value.shape}")
+    if key.shape[-2] == 0 or query.shape[-2] % key.shape[-2]:
+        raise ValueError(f"the heads of key must divide the {query.shape[-2]} heads of query, got {key.shape[-2]}")
+
+
+def _settle_scale(query: jax.Array, scale: Any) -> tuple[jax.Array, float]:
+    """Leaves a static, positive scale for the kernel, and folds the rest into the query."""
+    if scale is None:
+        return query, 1 / math.sqrt(max(1, query.shape[-1]))
+    array = scale if isinstance(scale, np.ndarray | np.generic) else np.array(scale) if isinstance(scale, int | float) else as_array("scale", scale)
+    if array.shape != ():
+        raise ValueError(f"scale must be a scalar, got shape {array.shape}")
+    if not (jnp.issubdtype(array.dtype, jnp.floating) or jnp.issubdtype(array.dtype, jnp.integer)):
+        raise TypeError(f"scale must be a real number, got dtype {array.dtype}")
+    if not isinstance(array, jax.Array):
+        number = float(array)
+        if not math.isfinite(number):
+            raise ValueError(f"scale must be finite, got {number}")
+        if _KERNEL_SCALES[0] <= abs(number) <= _KERNEL_SCALES[1]:
+            return query if number > 0 else -query, abs(number)
+    wide = reference.accumulator_type(query.dtype, query.dtype)
+    return (query.astype(wide) * jnp.asarray(array, wide)).astype(query.dtype), 1.0
+
+
+def _as_per_sequence(name: str, value: Any, batch: tuple[int, ...], allow_scalar: bool = False) -> jax.Array:
+    """As int32. Wider values saturate, so that they clamp as they should rather than wrap."""
+    limits = np.iinfo(np.int32)
+    array = np.asarray(value) if isinstance(value, np.ndarray | np.generic | int) else as_array(name, value)
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(f"{name} must hold integers, got dtype {array.dtype}")
+    # As in jax.nn, one sequence without a batch axis may have lengths of shape [1].
+    if array.shape not in (batch, batch or (1,), () if allow_scalar else batch):
+        raise ValueError(f"{name} must have shape {'() or ' * allow_scalar}[B] = {batch}, got {array.shape}")
+    own = jnp.iinfo(array.dtype)
+    if own.max > limits.max:
+        array = array.clip(array.dtype.type(max(own.min, limits.min)), array.dtype.type(limits.max))
+    narrowed = jnp.asarray(array.astype(np.int32))
+    return with_rank(narrowed, 1) if batch else narrowed.reshape(())
+
+
+def _as_lengths(name: str, value: Any, batch: tuple[int, ...]) -> jax.Array | None:
+    return None if value is None else _as_per_sequence(name, value, batch)
+
+
+def _live(lengths: jax.Array | None, size: int) -> jax.Array | int:
+    return size if lengths is None else lengths.clip(0, size)

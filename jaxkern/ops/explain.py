@@ -1,0 +1,121 @@
+"""`jaxkern.explain`: what a function would run, without running it."""
+
+import contextlib
+import textwrap
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+from jax.extend.core import jaxprs_in_params
+
+from jaxkern.compile.compiler import compile_kernel
+from jaxkern.ops import jax_internals
+from jaxkern.ops.options import options
+from jaxkern.ops.primitive import Operation
+from jaxkern.plan.arena import Arena
+from jaxkern.plan.launch import Launch
+from jaxkern.runtime.device import default_platform, target_for
+
+
+@dataclass(frozen=True)
+class KernelReport:
+    """One launch. Reading `ptx` or `cubin` compiles the kernel, unless it is cached."""
+
+    name: str
+    grid: tuple[int, int, int]
+    shared_bytes: int
+    tmem_columns: int
+    _launch: Launch = field(repr=False)
+    _arena: Arena = field(repr=False)
+
+    @property
+    def ptx(self) -> str:
+        return compile_kernel(self._launch.kernel).ptx
+
+    @property
+    def cubin(self) -> bytes:
+        return compile_kernel(self._launch.kernel).cubin
+
+    def __str__(self) -> str:
+        shape = f"grid {' x '.join(map(str, self.grid))}, {self._launch.threads} threads, shared memory:"
+        return f"{self.name}\n{textwrap.indent(shape + chr(10) + str(self._arena), '  ')}"
+
+
+@dataclass(frozen=True)
+class CallReport:
+    """One operation. `declined` gives the reason of each rule that was passed over."""
+
+    op: str
+    implementation: str
+    rule: str
+    declined: Mapping[str, str]
+    kernels: tuple[KernelReport, ...]
+    _problem: str = field(repr=False)
+    _target: str = field(repr=False)
+    _summary: str = field(repr=False)
+
+    def _details(self) -> str:
+        reasons = (f"{rule} declined: {reason}" for rule, reason in self.declined.items())
+        return "\n".join(filter(None, [self._summary, *reasons, *map(str, self.kernels)]))
+
+
+@dataclass(frozen=True)
+class Report:
+    """One entry in `calls` for each jaxkern operation, in program order. Printed, it is a table."""
+
+    calls: tuple[CallReport, ...]
+
+    def __str__(self) -> str:
+        if not self.calls:
+            return "No jaxkern operations."
+        rows = [("#", "op", "problem", "target", "implementation", "rule")]
+        numbers_by_details: dict[str, list[str]] = {}
+        for number, call in enumerate(self.calls):
+            rows.append((str(number), call.op, call._problem, call._target, call.implementation, call.rule))
+            numbers_by_details.setdefault(call._details(), []).append(f"#{number}")
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        table = "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        sections = (
+            f"{textwrap.fill(', '.join(numbers), 100)}\n{textwrap.indent(details, '  ')}"
+            for details, numbers in numbers_by_details.items()
+            if details
+        )
+        return "\n\n".join([table, *sections])
+
+
+def explain(fn: Callable[..., Any], *args: Any, target: str | None = None) -> Report:
+    """Traces `fn(*args)` and reports how each jaxkern operation in it is dispatched. It needs no GPU, and runs nothing.
+
+    Args:
+        fn: A function that `jax.jit` could take.
+        *args: Arrays or `jax.ShapeDtypeStruct`s, or pytrees of them.
+        target: A GPU to plan for, as in `options`. By default that of the enclosing `options`, or else the device that
+            JAX would use.
+    """
+    with contextlib.nullcontext() if target is None else options(target=target):
+        program = jax.make_jaxpr(fn)(*args)
+    return Report(tuple(_calls(jax_internals.live_jaxpr(program))))
+
+
+def _calls(jaxpr: Any) -> Iterator[CallReport]:
+    for equation in jaxpr.eqns:
+        if operation := Operation.by_primitive.get(equation.primitive):
+            yield _report(operation, equation)
+        for inner in jaxprs_in_params(equation.params):
+            yield from _calls(inner)
+
+
+def _report(operation: Operation[Any], equation: Any) -> CallReport:
+    avals, call = [variable.aval for variable in equation.invars], equation.params["call"]
+    target = target_for("cuda" if call.options.target else default_platform(), call.options.target)
+    decision = operation.decide(avals, call, target)
+    plan = decision.plan
+    kernels = tuple(
+        KernelReport(launch.kernel.name, launch.grid, launch.shared_bytes, 0, launch, arena)
+        for launch, arena in (zip(plan.launches, plan.arenas, strict=True) if plan else ())
+    )
+    problem, summary = str(operation.problem(avals, call)), plan.summary if plan else ""
+    return CallReport(
+        operation.name, decision.implementation, decision.rule, dict(decision.declined), kernels, problem, target.name, summary
+    )

@@ -1,0 +1,268 @@
+"""Turns a product and a choice of tile into a launch of `gemm_sm90.cu`."""
+
+import math
+from dataclasses import dataclass, replace
+
+from jaxkern.plan import hopper
+from jaxkern.plan.arena import Arena
+from jaxkern.plan.arithmetic import ceil_div, round_up
+from jaxkern.plan.hopper import MMA_ROWS, PANEL_COLUMNS, PANEL_ROW_BYTES, TMA_ALIGNMENT, WARP_ROWS
+from jaxkern.plan.launch import Constants, Kernel, Launch, Pointer, Symbol, TensorMap
+from jaxkern.plan.order import even_grid, raster_band
+from jaxkern.plan.plan import Declined, Plan, overflow
+from jaxkern.plan.problem import MAX_AXIS, Array, GemmProblem, broadcast_terms
+from jaxkern.plan.target import Target
+
+CONSUMERS = 2
+STEP_DEPTH = PANEL_COLUMNS
+MIN_STAGES, MAX_STAGES = 3, 8
+MAX_ACCUMULATORS = 208  # For each thread, of the 240 registers that it can have.
+_MAX_ACCUMULATORS_TO_DEFER = 128  # The rounded tile takes half as many registers again.
+
+
+@dataclass(frozen=True)
+class GemmTile:
+    """A CTA's tile. `cluster` counts CTAs down the rows, which share B, and along the columns, which share A."""
+
+    rows: int
+    columns: int
+    pingpong: bool = False
+    cluster: tuple[int, int] = (1, 1)
+
+    @property
+    def row_blocks(self) -> int:
+        """The 64-row blocks that one warpgroup holds."""
+        return self.rows // MMA_ROWS // (1 if self.pingpong else CONSUMERS)
+
+    @property
+    def accumulators(self) -> int:
+        return self.row_blocks * self.columns // 2
+
+    @property
+    def ctas(self) -> int:
+        return math.prod(self.cluster)
+
+    def __str__(self) -> str:
+        cluster = ", cluster {} x {}".format(*self.cluster) if self.ctas > 1 else ""
+        return f"{self.rows} x {self.columns} {'ping-pong' if self.pingpong else 'cooperative'}{cluster}"
+
+
+@dataclass(frozen=True)
+class GemmSchedule:
+    """`band` is in rows of tiles."""
+
+    band: int
+    ctas: int
+
+
+@dataclass(frozen=True)
+class _Operand:
+    """How one step of A or B lies in a stage, and the boxes that the CTAs sharing it load in equal parts."""
+
+    k_major: bool
+    extent: int
+    sharers: int
+
+    @property
+    def panels(self) -> int:
+        return 1 if self.k_major else ceil_div(self.extent, PANEL_COLUMNS)
+
+    @property
+    def panel_rows(self) -> int:
+        return self.extent if self.k_major else STEP_DEPTH
+
+    @property
+    def box_rows(self) -> int:
+        return self.panel_rows // self.sharers if self.panels % self.sharers else self.panel_rows
+
+    @property
+    def bytes(self) -> int:
+        return self.panels * self.panel_rows * PANEL_ROW_BYTES
+
+    def tensor_map(self, buffer: int, array: Array) -> TensorMap:
+        extents = (math.prod(array.shape[:-2]), *array.shape[-2:])
+        return hopper.dense_map(buffer, array.itemsize, extents, (1, self.box_rows, PANEL_COLUMNS), row_padding(array))
+
+    def constants(self, offset: int, batch: tuple[int, ...]) -> Constants:
+        return Constants.of(
+            offset=offset,
+            k_major=self.k_major,
+            panel_rows=self.panel_rows,
+            box_rows=self.box_rows,
+            boxes=self.panels * self.panel_rows // self.box_rows,
+            sharers=self.sharers,
+            batch=batch,
+        )
+
+
+def row_padding(array: Array) -> int:
+    """The elements that would make an array's rows addressable by TMA."""
+    return round_up(array.shape[-1], TMA_ALIGNMENT // array.itemsize) - array.shape[-1]
+
+
+def fold_batch(problem: GemmProblem) -> GemmProblem:
+    """Treats a batch that shares B as further rows, so that short matrices fill whole tiles."""
+    rows = problem.out.shape[:-1]
+
+    def is_shared(array: Array) -> bool:
+        return math.prod(array.shape[:-1]) == 1
+
+    addends = [array for array in (problem.bias, problem.residual) if array]
+    if (
+        problem.transpose_a
+        or math.prod(problem.b.shape[:-2]) > 1
+        or problem.a.shape[:-1] != rows
+        or not all(is_shared(array) or array.shape[:-1] == rows for array in addends)
+        or math.prod(rows) > MAX_AXIS
+    ):
+        return problem
+
+    def matrix(array: Array) -> Array:
+        return replace(array, shape=(math.prod(array.shape[:-1]), array.shape[-1]))
+
+    return replace(
+        problem,
+        a=matrix(problem.a),
+        b=matrix(problem.b),
+        bias=problem.bias and matrix(problem.bias),
+        residual=problem.residual and matrix(problem.residual),
+        out=matrix(problem.out),
+    )
+
+
+def raster(problem: GemmProblem, tile: GemmTile) -> tuple[int, int]:
+    """Rows and columns of clusters in one matrix of the result."""
+    return ceil_div(problem.m, tile.rows * tile.cluster[0]), ceil_div(problem.n, tile.columns * tile.cluster[1])
+
+
+def cluster_tiles(problem: GemmProblem, tile: GemmTile) -> int:
+    return math.prod(problem.batch) * math.prod(raster(problem, tile))
+
+
+def operands(problem: GemmProblem, tile: GemmTile) -> tuple[_Operand, _Operand]:
+    return (
+        _Operand(not problem.transpose_a, tile.rows, sharers=tile.cluster[1]),
+        _Operand(problem.transpose_b, tile.columns, sharers=tile.cluster[0]),
+    )
+
+
+def defers_store(problem: GemmProblem, tile: GemmTile) -> bool:
+    """Whether a finished tile waits in registers, to be stored a panel a step under the next tile's products."""
+    panels = tile.row_blocks * ceil_div(tile.columns, PANEL_COLUMNS)
+    return (
+        not tile.pingpong
+        and problem.out.itemsize == 2
+        and tile.accumulators <= _MAX_ACCUMULATORS_TO_DEFER
+        and ceil_div(problem.k, STEP_DEPTH) >= panels
+    )
+
+
+def default_schedule(problem: GemmProblem, target: Target, tile: GemmTile) -> GemmSchedule:
+    a_bytes, b_bytes = (extent * problem.k * problem.a.itemsize for extent in (problem.m, problem.n))
+    band = raster_band(ceil_div(problem.m, tile.rows), a_bytes, b_bytes, target.l2_partition_bytes)
+    tiles, slots = cluster_tiles(problem, tile), target.sm_count // tile.ctas
+    # Ping-pong and narrow tiles are chosen where memory or latency binds, and there every SM's loads count.
+    is_wide = not tile.pingpong and min(tile.rows, tile.columns) >= 128
+    return GemmSchedule(band, tile.ctas * (even_grid(tiles, slots) if is_wide else min(tiles, slots)))
+
+
+def lay_out(problem: GemmProblem, target: Target, tile: GemmTile) -> tuple[hopper.Ring, hopper.Staging, Arena]:
+    """The deepest ring that fits, or else the shallowest that works. A second staging slot matters less than a stage."""
+    stage_bytes = sum(operand.bytes for operand in operands(problem, tile))
+    for stages in range(max(MIN_STAGES, min(MAX_STAGES, target.shared_bytes // stage_bytes)), MIN_STAGES - 1, -1):
+        for slots in (4, 2, 1):
+            ring, staging = hopper.Ring("operands", stages, stage_bytes), hopper.Staging(CONSUMERS, slots)
+            arena = Arena.pack([*ring.regions(), staging.region()])
+            if arena.size <= target.shared_bytes:
+                return ring, staging, arena
+    return ring, staging, arena
+
+
+def _addend(array: Array | None, batch: tuple[int, ...]) -> Constants:
+    *own_batch, rows, columns = array.shape if array else (1,) * (len(batch) + 2)
+    return Constants.of(
+        present=array is not None,
+        Element=Symbol(array.dtype if array else "float32"),
+        batch=broadcast_terms(own_batch, batch),
+        batch_stride=rows * columns,
+        row_stride=columns if rows > 1 else 0,
+        column_stride=int(columns > 1),
+    )
+
+
+def _name(problem: GemmProblem, tile: GemmTile) -> str:
+    shape = f"{problem.a.dtype}_{problem.m}x{problem.n}x{problem.k}_{problem.layout}"
+    form = f"{'pingpong' if tile.pingpong else 'cooperative'}_{tile.rows}x{tile.columns}"
+    epilogue = [problem.bias and "bias", problem.activation, problem.residual and "residual"]
+    return "_".join(["jaxkern_gemm_sm90", shape, form, *filter(None, epilogue)])
+
+
+def plan_gemm(
+    original: GemmProblem, target: Target, tile: GemmTile, schedule: GemmSchedule | None = None
+) -> Plan | Declined:
+    problem = fold_batch(original)
+    ring, staging, arena = lay_out(problem, target, tile)
+    if declined := overflow(arena, target.shared_bytes):
+        return declined
+    schedule = schedule or default_schedule(problem, target, tile)
+    a, b = operands(problem, tile)
+    rows, columns = raster(problem, tile)
+    batch = math.prod(problem.batch)
+    aligned_output = row_padding(problem.out) == 0
+    producer_registers, consumer_registers = hopper.register_split(CONSUMERS, tile.accumulators)
+    threads = (CONSUMERS + 1) * hopper.WARPGROUP_THREADS
+
+    constants = Constants.of(
+        Element=Symbol(problem.a.dtype),
+        Output=Symbol(problem.out.dtype),
+        Activation=Symbol(f"activation::{problem.activation or 'identity'}"),
+        batch=batch,
+        m=problem.m,
+        n=problem.n,
+        steps=ceil_div(problem.k, STEP_DEPTH),
+        tile_rows=tile.rows,
+        tile_columns=tile.columns,
+        row_blocks=tile.row_blocks,
+        cluster_rows=tile.cluster[0],
+        cluster_columns=tile.cluster[1],
+        pingpong=tile.pingpong,
+        deferred_store=defers_store(problem, tile),
+        aligned_output=aligned_output,
+        ragged_columns=problem.n % (tile.columns * tile.cluster[1]) > 0,
+        ctas=schedule.ctas,
+        threads=threads,
+        producer_registers=producer_registers,
+        consumer_registers=consumer_registers,
+        Raster=Constants.of(rows=rows, columns=columns, band=min(rows, ceil_div(schedule.band, tile.cluster[0]))),
+        Operands=ring.constants(arena),
+        Staging=staging.constants(arena),
+        A=a.constants(0, broadcast_terms(problem.a.shape[:-2], problem.batch)),
+        B=b.constants(a.bytes, broadcast_terms(problem.b.shape[:-2], problem.batch)),
+        Bias=_addend(problem.bias, problem.batch),
+        Residual=_addend(problem.residual, problem.batch),
+    )
+
+    bias, residual, out = hopper.number_buffers(problem.bias, problem.residual, problem.out, first=2)
+    assert out is not None
+    a_map = a.tensor_map(0, problem.a)
+    out_box = (1, WARP_ROWS, PANEL_ROW_BYTES // problem.out.itemsize)
+    out_map = hopper.dense_map(out, problem.out.itemsize, (batch, problem.m, problem.n), out_box)
+    launch = Launch(
+        Kernel(_name(problem, tile), "gemm_sm90.cu", hopper.ARCH, constants, mma_widths=(tile.columns,)),
+        grid=(schedule.ctas, 1, 1),
+        threads=threads,
+        shared_bytes=arena.size,
+        cluster=tile.ctas,
+        parameters=(
+            a_map,
+            b.tensor_map(1, problem.b),
+            out_map if aligned_output else a_map,  # No map can describe unaligned rows, and none is used for them.
+            Pointer(out),
+            hopper.optional_pointer(bias),
+            hopper.optional_pointer(residual),
+        ),
+    )
+    paddings = {index: padding for index, array in enumerate((problem.a, problem.b)) if (padding := row_padding(array))}
+    summary = f"{tile}, {ring.stages} stages, bands of {schedule.band} tile rows"
+    summary += "".join(f", rows of {'ab'[index]} padded by a copy" for index in paddings)
+    return Plan(summary, (launch,), (arena,), (original.out,), paddings=paddings)

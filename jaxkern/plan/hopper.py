@@ -1,0 +1,92 @@
+"""Hopper's fixed sizes, and the planning side of the structures that its kernels share."""
+
+import itertools
+from dataclasses import dataclass
+
+from jaxkern.plan.arena import Arena, Region
+from jaxkern.plan.launch import Constants, Parameter, Pointer, Scalar, TensorMap
+
+ARCH = "sm_90a"
+ELEMENT_TYPES = ("bfloat16", "float16")
+FLOAT_TYPES = (*ELEMENT_TYPES, "float32")
+
+WARPGROUP_THREADS = 128
+MMA_ROWS = 64
+WARP_ROWS = 16
+MMA_DEPTH = 16
+MAX_MMA_COLUMNS = 256
+FLOPS_PER_CYCLE = 4096  # Of one SM, on 16-bit operands.
+
+TMA_ALIGNMENT = 16  # Bytes, of every row that TMA addresses.
+PANEL_ROW_BYTES = 128
+PANEL_COLUMNS = 64
+_SWIZZLE_PERIOD = 8 * PANEL_ROW_BYTES
+_BARRIER_BYTES = 8
+
+
+def mma_cycles(rows: int, columns: int, depth: int) -> float:
+    return 2 * rows * columns * depth / FLOPS_PER_CYCLE
+
+
+def register_split(consumers: int, live_values: int) -> tuple[int, int]:
+    """Registers for each producer and each consumer thread, or zeros where the launch's own count will do."""
+    if consumers == 1:
+        return 0, 0
+    if consumers == 3:
+        return 32, 160
+    return (24, 240) if live_values > 192 else (40, 232)
+
+
+def dense_map(buffer: int, itemsize: int, extents: tuple[int, ...], box: tuple[int, ...], padding: int = 0) -> TensorMap:
+    """A map of a row-major array whose rows are followed by `padding` elements that no one reads."""
+    strides = [(extents[-1] + padding) * itemsize]
+    for extent in reversed(extents[1:-1]):
+        strides.insert(0, strides[0] * extent)
+    return TensorMap(buffer, itemsize, extents, tuple(strides), box)
+
+
+def number_buffers(*arrays: object, first: int) -> list[int | None]:
+    """Numbers from `first` on for the arrays that a call has, and `None` for those that it lacks."""
+    numbers = itertools.count(first)
+    return [None if array is None else next(numbers) for array in arrays]
+
+
+def optional_pointer(buffer: int | None) -> Parameter:
+    return Scalar(0) if buffer is None else Pointer(buffer)
+
+
+@dataclass(frozen=True)
+class Ring:
+    """Stages of operands, with a pair of barriers each. See `ring.cuh`."""
+
+    name: str
+    stages: int
+    stage_bytes: int
+
+    def regions(self) -> tuple[Region, ...]:
+        return (
+            Region(self.name, self.stages * self.stage_bytes, _SWIZZLE_PERIOD),
+            Region(f"{self.name} full", self.stages * _BARRIER_BYTES, _BARRIER_BYTES),
+            Region(f"{self.name} empty", self.stages * _BARRIER_BYTES, _BARRIER_BYTES),
+        )
+
+    def constants(self, arena: Arena) -> Constants:
+        data, full, empty = (arena.offset(region.name) for region in self.regions())
+        return Constants.of(stages=self.stages, stage_bytes=self.stage_bytes, data=data, full=full, empty=empty)
+
+
+@dataclass(frozen=True)
+class Staging:
+    """Slots through which each consumer warp stores its results. See `staging.cuh`."""
+
+    consumers: int
+    slots: int
+
+    SLOT_BYTES = WARP_ROWS * PANEL_ROW_BYTES
+
+    def region(self) -> Region:
+        warps = self.consumers * MMA_ROWS // WARP_ROWS
+        return Region("staging", warps * self.slots * self.SLOT_BYTES, _SWIZZLE_PERIOD)
+
+    def constants(self, arena: Arena) -> Constants:
+        return Constants.of(slots=self.slots, slot_bytes=self.SLOT_BYTES, data=arena.offset("staging"))

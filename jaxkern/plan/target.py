@@ -1,0 +1,41 @@
+"""The devices that plans are made for."""
+
+from dataclasses import dataclass
+
+_KIB, _MIB = 1 << 10, 1 << 20
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a plan needs to know of a device. `shared_bytes` is the most that one CTA may use."""
+
+    name: str
+    capability: tuple[int, int] | None = None
+    sm_count: int = 0
+    l2_bytes: int = 0
+    shared_bytes: int = 0
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.capability is not None
+
+    @property
+    def arch(self) -> str:
+        return "not a CUDA GPU" if self.capability is None else "sm_{}{}".format(*self.capability)
+
+    @property
+    def l2_partition_bytes(self) -> int:
+        """The L2 has two halves, and data that all SMs read is held in both."""
+        return self.l2_bytes // 2
+
+
+NAMED_TARGETS = {
+    target.name: target
+    for target in (
+        Target("a100", (8, 0), sm_count=108, l2_bytes=40 * _MIB, shared_bytes=163 * _KIB),
+        Target("l40s", (8, 9), sm_count=142, l2_bytes=96 * _MIB, shared_bytes=99 * _KIB),
+        Target("h100", (9, 0), sm_count=132, l2_bytes=50 * _MIB, shared_bytes=227 * _KIB),
+        Target("h200", (9, 0), sm_count=132, l2_bytes=60 * _MIB, shared_bytes=227 * _KIB),
+        Target("b200", (10, 0), sm_count=148, l2_bytes=126 * _MIB, shared_bytes=227 * _KIB),
+    )
+}

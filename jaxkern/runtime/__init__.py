@@ -1,0 +1,1 @@
+"""Runs a plan as one XLA custom call."""

@@ -1,0 +1,1 @@
+"""Kernel sources, and the headers that are generated for each plan."""

@@ -1,0 +1,95 @@
+// Scalar types, a thread's place in its CTA, and the values that a plan is made of.
+#pragma once
+
+#define DEVICE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
+
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+// Only their bits are ever handled, so the toolkit's headers are not needed.
+struct bfloat16 {
+  u16 bits;
+};
+struct float16 {
+  u16 bits;
+};
+using float32 = float;
+
+template <class A, class B>
+constexpr bool is_same = false;
+template <class A>
+constexpr bool is_same<A, A> = true;
+
+constexpr u32 ALL_LANES = ~0u;
+constexpr int WARP_THREADS = 32;
+constexpr int WARPGROUP_THREADS = 128;
+
+DEVICE float minus_infinity() { return __int_as_float(0xff800000); }
+
+DEVICE u32 lane_index() { return threadIdx.x % WARP_THREADS; }
+
+// The shuffle tells the compiler that the value is uniform, so what derives from it stays in uniform registers.
+DEVICE u32 warp_index() { return __shfl_sync(ALL_LANES, threadIdx.x / WARP_THREADS, 0); }
+
+// True in one lane of a converged warp, and always in the same one.
+DEVICE bool elect_one() {
+  u32 elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+
+// The address of an offset in the plan's arena.
+DEVICE u32 arena(u32 offset) {
+  extern __shared__ __align__(1024) char shared_memory[];
+  return u32(__cvta_generic_to_shared(shared_memory)) + offset;
+}
+
+template <class T>
+DEVICE T& shared_object(u32 address) {
+  return *static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
+// Rounds two neighbours into one register.
+template <class T>
+DEVICE u32 pack(float low, float high) {
+  u32 word;
+  if constexpr (is_same<T, bfloat16>) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  }
+  return word;
+}
+
+DEVICE float widen(float x) { return x; }
+DEVICE float widen(bfloat16 x) { return __uint_as_float(u32(x.bits) << 16); }
+DEVICE float widen(float16 x) {
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
+  return wide;
+}
+
+DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// A tuple in a plan.
+template <i64... VALUES>
+struct Ints {};
+
+// Maps a flat batch index of the result to that of an operand, by the plan's (divisor, size, stride) terms.
+DEVICE u32 broadcast_index(u32, Ints<>) { return 0; }
+template <i64 DIVISOR, i64 SIZE, i64 STRIDE, i64... REST>
+DEVICE u32 broadcast_index(u32 batch, Ints<DIVISOR, SIZE, STRIDE, REST...>) {
+  return batch / u32(DIVISOR) % u32(SIZE) * u32(STRIDE) + broadcast_index(batch, Ints<REST...>{});
+}

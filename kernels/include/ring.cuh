@@ -1,0 +1,61 @@
+// A ring of shared-memory stages between one producer and its consumer warpgroups.
+#pragma once
+#include "sync.cuh"
+
+// Each role keeps a Ring of its own, which is its position. `Layout` comes from the plan's arena.
+// In a cluster, a stage is free once the consumers of every CTA have released it, since loads are multicast.
+template <class Layout, int CLUSTER = 1>
+class Ring {
+ public:
+  static DEVICE void init(u32 consumer_groups) {
+    UNROLL for (u32 stage = 0; stage < Layout::stages; ++stage) {
+      full(stage).init(1);
+      empty(stage).init(consumer_groups * CLUSTER);
+    }
+  }
+
+  DEVICE u32 stage() const { return stage_; }
+  DEVICE u32 data() const { return arena(Layout::data) + stage_ * Layout::stage_bytes; }
+  DEVICE Barrier full() const { return full(stage_); }
+
+  // The opposite parity passes at once on the first lap, when nothing has been released yet.
+  DEVICE void wait_empty() const { empty(stage_).wait(phase_ ^ 1); }
+  DEVICE void wait_full() const { full().wait(phase_); }
+
+  DEVICE void advance() {
+    if (++stage_ == Layout::stages) stage_ = 0, phase_ ^= 1;
+  }
+  template <u32 COUNT>
+  DEVICE void skip() {
+    stage_ += COUNT % Layout::stages;
+    phase_ ^= COUNT / Layout::stages % 2;
+    if (stage_ >= Layout::stages) stage_ -= Layout::stages, phase_ ^= 1;
+  }
+
+  // Called by a whole consumer warpgroup, once the products that read the stage have finished.
+  static DEVICE void release(u32 stage) {
+    const u32 thread = threadIdx.x % WARPGROUP_THREADS;
+    if constexpr (CLUSTER > 1) {
+      if (thread < CLUSTER) empty(stage).arrive_in(thread);
+    } else {
+      if (thread == 0) empty(stage).arrive();
+    }
+  }
+  DEVICE void release_and_advance() {
+    release(stage_);
+    advance();
+  }
+
+  // Keeps the producer's CTA alive until the last remote release has landed in it.
+  DEVICE void drain() {
+    if constexpr (CLUSTER > 1) {
+      for (u32 stage = 0; stage < Layout::stages; ++stage, advance()) wait_empty();
+    }
+  }
+
+ private:
+  static DEVICE Barrier full(u32 stage) { return {arena(Layout::full) + stage * Barrier::BYTES}; }
+  static DEVICE Barrier empty(u32 stage) { return {arena(Layout::empty) + stage * Barrier::BYTES}; }
+
+  u32 stage_ = 0, phase_ = 0;
+};

@@ -1,0 +1,72 @@
+// Barriers, and the hand-over of registers and turns between warpgroups.
+#pragma once
+#include "base.cuh"
+
+// An mbarrier in shared memory.
+struct Barrier {
+  static constexpr u32 BYTES = 8;
+  u32 address;
+
+  DEVICE void init(u32 arrivals) const {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
+  }
+  DEVICE void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory"); }
+  DEVICE void arrive_expecting(u32 bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
+  }
+  // Arrives at this barrier's twin in another CTA of the cluster.
+  DEVICE void arrive_in(u32 cta) const {
+    asm volatile(
+        "{.reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [twin];}" ::"r"(
+            address),
+        "r"(cta)
+        : "memory");
+  }
+  DEVICE void wait(u32 parity) const {
+    asm volatile(
+        "{.reg .pred done; POLL: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra POLL;}" ::"r"(
+            address),
+        "r"(parity)
+        : "memory");
+  }
+};
+
+// Makes freshly initialised barriers visible to every thread and copy engine that will touch them.
+template <int CLUSTER>
+DEVICE void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  if constexpr (CLUSTER > 1) {
+    asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+  } else {
+    __syncthreads();
+  }
+}
+
+// All four warps of a warpgroup must call these, idle ones too. A count of 0 keeps what the launch gave.
+template <int COUNT>
+DEVICE void give_up_registers() {
+  if constexpr (COUNT > 0) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+template <int COUNT>
+DEVICE void claim_registers() {
+  if constexpr (COUNT > 0) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+// Passes the tensor cores round the consumer warpgroups, so that one multiplies while the others do scalar work.
+template <int GROUPS>
+class Turn {
+ public:
+  DEVICE explicit Turn(u32 group) : own_(FIRST_ID + group), next_(FIRST_ID + (group + 1) % GROUPS) {
+    if (group == GROUPS - 1) pass();
+  }
+  DEVICE void take() const {
+    if constexpr (GROUPS > 1) asm volatile("bar.sync %0, %1;" ::"r"(own_), "n"(2 * WARPGROUP_THREADS) : "memory");
+  }
+  DEVICE void pass() const {
+    if constexpr (GROUPS > 1) asm volatile("bar.arrive %0, %1;" ::"r"(next_), "n"(2 * WARPGROUP_THREADS) : "memory");
+  }
+
+ private:
+  static constexpr u32 FIRST_ID = 1;  // Named barrier 0 is __syncthreads.
+  u32 own_, next_;
+};
