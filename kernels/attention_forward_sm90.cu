@@ -91,7 +91,7 @@ DEVICE void produce(const TensorMap& q, const TensorMap& k, const TensorMap& v, 
   queries.wait_empty();
   if (elect_one()) {
     ticket(queries) = {};
-    queries.full().arrive();
+    queries.full().arrive_expecting(0);
   }
 }
 
@@ -115,6 +115,7 @@ class Consumer {
     turn_.pass();
     wgmma::wait<0>();
     weigh_scores<true>();
+    if (Plan::fence == 1) values_.wait_full();
     weights_.assign(scores_);
 
     while (true) {
@@ -157,6 +158,13 @@ class Consumer {
     turn_.pass();
     wgmma::wait<1>();
     weigh_scores<FIRST>();
+    if (Plan::fence == 1) {
+      Values next = values_;
+      next.advance();
+      next.wait_full();
+    } else if (Plan::fence == 2) {
+      values_.wait_full();
+    }
     finish_output();  // Until here P V is reading the old weights.
     weights_.assign(scores_);
   }
@@ -181,7 +189,7 @@ class Consumer {
 
   DEVICE void start_output(bool accumulate) {
     const SharedOperand<false, Plan::block_keys> v(values_.data());
-    values_.wait_full();
+    if (Plan::fence != 1) values_.wait_full();
     wgmma::pin(output_);
     wgmma::pin(weights_);
     wgmma::fence();
@@ -205,8 +213,8 @@ class Consumer {
       const bool unseeing = Plan::has_unseeing_rows && (row >= rows.live_end || totals[half].saw_no_key());
       const float normaliser = fast_reciprocal(totals[half].sum);
       UNROLL for (int pair = 0; pair < output_.PAIRS; ++pair) {
-        result.set(half, pair, unseeing ? 0 : output_.at(half, pair, 0) * normaliser,
-                   unseeing ? 0 : output_.at(half, pair, 1) * normaliser);
+        result.set(half, pair, output_.at(half, pair, 0) * normaliser, output_.at(half, pair, 1) * normaliser);
+        if (unseeing) result.words[2 * pair + half] = 0;
       }
       if (Plan::returns_residual && row < Plan::queries && output_.first_column() == 0) {
         results_.residual[results_.index(rows, row)] = unseeing ? minus_infinity() : totals[half].log_sum_exp();

@@ -25,6 +25,7 @@ class AttentionTile:
     keys: int
     lazy: bool = True
     stages: int = 2
+    fence: int = 1
 
     @property
     def consumers(self) -> int:
@@ -182,6 +183,7 @@ def plan_attention(problem: AttentionProblem, target: Target, tile: AttentionTil
         scale_log2=problem.scale * math.log2(math.e),
         causal=problem.is_causal,
         lazy=tile.lazy,
+        fence=tile.fence,
         ragged_keys=_has_ragged_keys(problem, tile),
         has_unseeing_rows=any(problem.sequence_arrays) or problem.q_offset < 0,
         returns_residual=problem.return_residual,

@@ -32,8 +32,10 @@ DEVICE float minus_infinity() { return __int_as_float(0xff800000); }
 
 DEVICE u32 lane_index() { return threadIdx.x % WARP_THREADS; }
 
-// The shuffle tells the compiler that the value is uniform, so what derives from it stays in uniform registers.
-DEVICE u32 warp_index() { return __shfl_sync(ALL_LANES, threadIdx.x / WARP_THREADS, 0); }
+// Tells the compiler that all lanes hold the same value, so that what derives from it stays in uniform registers.
+DEVICE int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
+
+DEVICE u32 warp_index() { return uniform(threadIdx.x / WARP_THREADS); }
 
 // True in one lane of a converged warp, and always in the same one.
 DEVICE bool elect_one() {

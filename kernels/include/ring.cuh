@@ -36,9 +36,9 @@ class Ring {
   static DEVICE void release(u32 stage) {
     const u32 thread = threadIdx.x % WARPGROUP_THREADS;
     if constexpr (CLUSTER > 1) {
-      if (thread < CLUSTER) empty(stage).arrive_in(thread);
+      empty(stage).arrive_in_if(thread, thread < CLUSTER);
     } else {
-      if (thread == 0) empty(stage).arrive();
+      empty(stage).arrive_if(thread == 0);
     }
   }
   DEVICE void release_and_advance() {

@@ -21,6 +21,7 @@ class Staging {
       tma::store(map, at, slot);
       tma::commit_stores();
     }
+    __syncwarp();  // Or the compiler takes the caller's whole loop for divergent, and gives up its uniform registers.
   }
 
   // For rows that TMA cannot address. Lanes take neighbouring elements, so the stores still coalesce.

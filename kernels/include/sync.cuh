@@ -10,16 +10,23 @@ struct Barrier {
   DEVICE void init(u32 arrivals) const {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
   }
-  DEVICE void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory"); }
   DEVICE void arrive_expecting(u32 bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
   }
+  // The condition is a predicate, not a branch: the compiler would take a loop that branches by thread for divergent.
+  DEVICE void arrive_if(bool condition) const {
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0];}"
+                 :
+                 : "r"(address), "r"(int(condition))
+                 : "memory");
+  }
   // Arrives at this barrier's twin in another CTA of the cluster.
-  DEVICE void arrive_in(u32 cta) const {
+  DEVICE void arrive_in_if(u32 cta, bool condition) const {
     asm volatile(
-        "{.reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [twin];}" ::"r"(
-            address),
-        "r"(cta)
+        "{.reg .pred p; .reg .b32 twin; setp.ne.b32 p, %2, 0; @p mapa.shared::cluster.u32 twin, %0, %1;"
+        " @p mbarrier.arrive.shared::cluster.b64 _, [twin];}"
+        :
+        : "r"(address), "r"(cta), "r"(int(condition))
         : "memory");
   }
   DEVICE void wait(u32 parity) const {
