@@ -75,8 +75,8 @@ class Clock:
 
 
 def input_set_count(bytes_per_set: int) -> int:
-    """How many sets of inputs push each other out of the L2."""
-    return math.ceil(ROTATED_BYTES / bytes_per_set)
+    """How many sets of inputs push each other out of the L2. One never does: a call leaves its last reads there."""
+    return max(2, math.ceil(ROTATED_BYTES / bytes_per_set))
 
 
 def compare(

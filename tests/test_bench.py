@@ -105,7 +105,7 @@ def test_shared_inputs_come_round_only_after_all_the_others():
 
 @pytest.mark.parametrize("megabytes", [1, 4, 49, 500])
 def test_rotated_inputs_outgrow_the_l2(megabytes):
-    assert input_set_count(megabytes << 20) * megabytes > 2 * 60
+    assert (input_set_count(megabytes << 20) - 1) * megabytes > 60
 
 
 def test_a_sustained_comparison_takes_the_time_it_is_given():
@@ -244,7 +244,7 @@ def test_startup_finds_each_distinct_kernel_compiled_once():
     assert 2 <= figures["A 32-layer model: compilations"] == figures["A 32-layer model: distinct kernels"] <= 5
     for operation in ("GEMM", "attention"):
         compiling = f"Compiling one {operation} kernel"
-        assert figures[f"{compiling}, from the disk cache"] < figures[f"{compiling}, cold"]
+        assert figures[f"{compiling}, from the disk cache"] < figures[f"{compiling}, cold"] / 5
 
 
 def run_of(*rows):
