@@ -20,6 +20,19 @@ def int32(*values):
     return np.array(values, np.int32)
 
 
+def spec(*shape, dtype=jnp.bfloat16):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def lower_for_cuda(function, *arguments):
+    """The StableHLO that a GPU would be given. Without a GPU, `jaxkern.options` must name a target."""
+    return jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def count_launches(stablehlo):
+    return stablehlo.count("custom_call @jaxkern")
+
+
 def jitted(operation, *operands, **options):
     """Call `operation` with its arrays traced and its other options static, so new values compile nothing."""
     static = [name for name, option in options.items() if not isinstance(option, np.ndarray | jax.Array)]

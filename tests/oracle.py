@@ -147,7 +147,7 @@ class Attention:
         i, j = np.arange(q_len)[:, None], np.arange(kv_len)
         visible = (i < live_queries) & (j < live_keys)
         if is_causal:
-            visible &= j <= i + offset
+            visible &= j - i <= offset
 
         self.query = np.where(i < live_queries, query, 0)
         self.key, self.value = (

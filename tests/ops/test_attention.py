@@ -126,6 +126,7 @@ def test_lengths_and_offsets_of_any_integer_type_keep_their_meaning(implementati
         check_attention(implementation, *attention_operands(T, S), is_causal=True, **positions)
 
 
+@pytest.mark.slow
 @causal_or_not
 @pytest.mark.parametrize("head_size", [64, 128])
 def test_more_tiles_than_sms_are_all_computed(implementation, head_size, is_causal):
@@ -145,6 +146,7 @@ def uneven_problem(head_size):
     return attention_operands(260, 280, batch=28, heads=4, kv_heads=2, head_size=head_size), options
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("head_size", [64, 128, 256])
 def test_empty_tiles_among_many_do_not_disturb_the_rest(implementation, head_size):
     operands, options = uneven_problem(head_size)

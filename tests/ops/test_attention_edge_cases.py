@@ -111,6 +111,7 @@ def test_each_weight_meets_its_own_value(implementation):
         check_attention(implementation, query, key, value)
 
 
+@pytest.mark.slow
 def test_a_batch_of_65536_is_right_in_every_row(implementation):
     check_attention(implementation, *attention_operands(1, 2, batch=65536, heads=1))
 
