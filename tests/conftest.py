@@ -1,5 +1,6 @@
 """Settings and fixtures of the whole suite."""
 
+import contextlib
 import functools
 import os
 import tempfile
@@ -48,9 +49,10 @@ def _memory_pool():
 
 
 @pytest.fixture(autouse=True)
-def poisoned_addresses(request):
+def _poisoned_memory(request):
     """Every GPU test starts with NaN in the memory that it will be given."""
-    return poison.poison() if request.node.get_closest_marker("gpu") else []
+    with poison.poisoned() if request.node.get_closest_marker("gpu") else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture(params=["xla", pytest.param("cuda", marks=pytest.mark.gpu)])

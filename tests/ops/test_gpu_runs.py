@@ -7,7 +7,6 @@ import sys
 from pathlib import Path
 
 import jax
-import numpy as np
 import pytest
 
 import jaxkern
@@ -17,16 +16,14 @@ from tests.oracle import gemm_operands
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("size", [8, 200, 2000])
-def test_a_result_is_given_poisoned_memory_even_in_a_gap_between_live_arrays(size):
+def test_a_result_is_given_poisoned_memory_and_not_the_gap_that_an_earlier_one_left(size):
     a, b = jax.device_put(gemm_operands(size, size, 64))
     multiply = jax.jit(lambda a, b: jaxkern.gemm(a, b, implementation="cuda"))
     results = jax.block_until_ready([multiply(a, b) for _ in range(3)])
     results[1].delete()
 
-    poisoned = poison.poison()
-    result = multiply(a, b)
-    addresses = result.unsafe_buffer_pointer() + np.arange(0, result.nbytes, 256)
-    assert np.any([(block.start <= addresses) & (addresses < block.stop) for block in poisoned], axis=0).all()
+    with poison.poisoned() as addresses:
+        assert multiply(a, b).unsafe_buffer_pointer() in addresses
 
 
 PROJECT = {
