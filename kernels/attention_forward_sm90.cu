@@ -115,7 +115,6 @@ class Consumer {
     turn_.pass();
     wgmma::wait<0>();
     weigh_scores<true>();
-    if (Plan::fence == 1) values_.wait_full();
     weights_.assign(scores_);
 
     while (true) {
@@ -158,13 +157,8 @@ class Consumer {
     turn_.pass();
     wgmma::wait<1>();
     weigh_scores<FIRST>();
-    if (Plan::fence == 1) {
-      Values next = values_;
-      next.advance();
-      next.wait_full();
-    } else if (Plan::fence == 2) {
-      values_.wait_full();
-    }
+    // The assembler moves the wait for P V above the softmax, unless a branch such as this idle poll stands between.
+    if (Plan::softmax_under_values) values_.wait_full();
     finish_output();  // Until here P V is reading the old weights.
     weights_.assign(scores_);
   }
@@ -189,7 +183,7 @@ class Consumer {
 
   DEVICE void start_output(bool accumulate) {
     const SharedOperand<false, Plan::block_keys> v(values_.data());
-    if (Plan::fence != 1) values_.wait_full();
+    values_.wait_full();
     wgmma::pin(output_);
     wgmma::pin(weights_);
     wgmma::fence();

@@ -56,7 +56,6 @@ DEVICE void produce(const TensorMap& a, const TensorMap& b) {
 
 DEVICE void consume(Output::Arrays arrays, u32 warp) {
   constexpr u32 TURNS = Plan::pingpong ? CONSUMERS : 1;
-  constexpr int DRAINING_STEPS = Plan::deferred_store ? Output::PANELS : 0;
   const u32 group = warp / 4, first_row = Plan::pingpong ? 0 : group * Plan::row_blocks * MMA_ROWS;
 
   const Turn<TURNS> turn(group);
@@ -89,11 +88,11 @@ DEVICE void consume(Output::Arrays arrays, u32 warp) {
     output.prefetch(at);
 
     turn.take();
-    UNROLL for (int step = 0; step < DRAINING_STEPS; ++step) {
+    UNROLL for (int step = 0; step < Plan::overlapped_steps; ++step) {
       multiply_step(step);
-      output.store_panel(step);  // Of the tile before.
+      output.work_under_step(step, at);
     }
-    NO_UNROLL for (u32 step = DRAINING_STEPS; step < Plan::steps; ++step) multiply_step(step);
+    NO_UNROLL for (u32 step = Plan::overlapped_steps; step < Plan::steps; ++step) multiply_step(step);
     turn.pass();
 
     wgmma::wait<0>();
@@ -107,7 +106,7 @@ DEVICE void consume(Output::Arrays arrays, u32 warp) {
 
 extern "C" __global__ void __launch_bounds__(Plan::threads, 1)
     KERNEL_NAME(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b,
-                const __grid_constant__ TensorMap out_map, Plan::Output* out,
+                const __grid_constant__ TensorMap out_map, const __grid_constant__ TensorMap residual_map, Plan::Output* out,
                 const Plan::Bias::Element* __restrict__ bias, const Plan::Residual::Element* __restrict__ residual) {
   constexpr u32 PRODUCER_WARP = 4 * CONSUMERS;
   const u32 warp = warp_index();
@@ -115,8 +114,12 @@ extern "C" __global__ void __launch_bounds__(Plan::threads, 1)
     tma::prefetch_map(a);
     tma::prefetch_map(b);
     if (Plan::aligned_output) tma::prefetch_map(out_map);
+    if (Plan::staged_residual) tma::prefetch_map(residual_map);
   }
-  if (warp == 0 && elect_one()) Operands::init(Plan::pingpong ? 1 : CONSUMERS);
+  if (warp == 0 && elect_one()) {
+    Operands::init(Plan::pingpong ? 1 : CONSUMERS);
+    Output::init(PRODUCER_WARP);
+  }
   publish_barriers<CLUSTER>();
 
   if (warp >= PRODUCER_WARP) {
@@ -124,6 +127,6 @@ extern "C" __global__ void __launch_bounds__(Plan::threads, 1)
     if (warp == PRODUCER_WARP && elect_one()) produce(a, b);
   } else {
     claim_registers<Plan::consumer_registers>();
-    consume({out_map, out, bias, residual}, warp);
+    consume({out_map, residual_map, out, bias, residual}, warp);
   }
 }

@@ -9,7 +9,7 @@ from jaxkern.plan.attention_cost import best_tile
 from jaxkern.plan.attention_sm90 import plan_attention
 from jaxkern.plan.hopper import MAX_MMA_COLUMNS, MMA_ROWS, TMA_ALIGNMENT
 from jaxkern.plan.plan import Declined
-from jaxkern.plan.problem import MAX_AXIS, AttentionProblem
+from jaxkern.plan.problem import MAX_AXIS, AttentionBackwardProblem, AttentionProblem
 from jaxkern.plan.target import Target
 
 _POSITION_MARGIN = 1024  # Tiles and key blocks reach past the ends of their axes.
@@ -30,3 +30,4 @@ def _sm90_forward(problem: AttentionProblem, target: Target, request: Request) -
 
 
 ATTENTION_RULES: Rules[AttentionProblem] = Rules("attention", Rule("sm90_forward", "cuda", _sm90_forward))
+ATTENTION_BACKWARD_RULES: Rules[AttentionBackwardProblem] = Rules("attention_backward")

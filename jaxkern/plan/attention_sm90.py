@@ -23,9 +23,6 @@ TILE_OVERHEAD_BLOCKS = 0.7  # What opening a tile and storing its results cost, 
 class AttentionTile:
     queries: int
     keys: int
-    lazy: bool = True
-    stages: int = 2
-    fence: int = 1
 
     @property
     def consumers(self) -> int:
@@ -91,15 +88,15 @@ def lay_out(
 ) -> tuple[tuple[_Operand, ...], hopper.Staging, Arena]:
     """The roomiest layout that fits, or else the tightest that works."""
     panels = ceil_div(problem.value_size, PANEL_COLUMNS)
-    for query_stages, slots in ((2, panels), (1, panels), (1, min(2, panels)), (1, 1)):
+    for stages, query_stages, slots in ((3, 2, panels), (2, 2, panels), (2, 1, panels), (2, 1, 2), (2, 1, 1)):
         operands = (
             _Operand("queries", problem.query, tile.queries, query_stages),
-            _Operand("keys", problem.key, tile.keys, tile.stages),
-            _Operand("values", problem.value, tile.keys, tile.stages),
+            _Operand("keys", problem.key, tile.keys, stages),
+            _Operand("values", problem.value, tile.keys, stages),
         )
         staging = hopper.Staging(tile.consumers, slots)
         rings = [region for operand in operands for region in operand.ring.regions()]
-        arena = Arena.pack([*rings, staging.region(), Region("tickets", query_stages * _TICKET_BYTES, 16)])
+        arena = Arena.pack([*rings, *staging.regions(), Region("tickets", query_stages * _TICKET_BYTES, 16)])
         if arena.size <= target.shared_bytes:
             break
     return operands, staging, arena
@@ -182,8 +179,8 @@ def plan_attention(problem: AttentionProblem, target: Target, tile: AttentionTil
         output_columns=output_columns,
         scale_log2=problem.scale * math.log2(math.e),
         causal=problem.is_causal,
-        lazy=tile.lazy,
-        fence=tile.fence,
+        # Worth 5% where P V is long. At smaller heads, freeing V early and mixing the rounding into the softmax wins.
+        softmax_under_values=problem.value_size > 128,
         ragged_keys=_has_ragged_keys(problem, tile),
         has_unseeing_rows=any(problem.sequence_arrays) or problem.q_offset < 0,
         returns_residual=problem.return_residual,

@@ -39,6 +39,11 @@ class GemmTile:
         return self.row_blocks * self.columns // 2
 
     @property
+    def panels(self) -> int:
+        """The pieces in which a warp stores its part of a 16-bit result."""
+        return self.row_blocks * ceil_div(self.columns, PANEL_COLUMNS)
+
+    @property
     def ctas(self) -> int:
         return math.prod(self.cluster)
 
@@ -148,12 +153,23 @@ def operands(problem: GemmProblem, tile: GemmTile) -> tuple[_Operand, _Operand]:
 
 def defers_store(problem: GemmProblem, tile: GemmTile) -> bool:
     """Whether a finished tile waits in registers, to be stored a panel a step under the next tile's products."""
-    panels = tile.row_blocks * ceil_div(tile.columns, PANEL_COLUMNS)
     return (
         not tile.pingpong
         and problem.out.itemsize == 2
         and tile.accumulators <= _MAX_ACCUMULATORS_TO_DEFER
-        and ceil_div(problem.k, STEP_DEPTH) >= panels
+        and ceil_div(problem.k, STEP_DEPTH) >= tile.panels
+    )
+
+
+def stages_residual(problem: GemmProblem, tile: GemmTile) -> bool:
+    """Whether the residual comes by TMA, a panel a step, into the registers that the deferred store has emptied."""
+    return (
+        problem.residual is not None
+        and problem.residual.shape[-2:] == (problem.m, problem.n)
+        and problem.residual.itemsize == 2
+        and row_padding(problem.residual) == 0
+        and defers_store(problem, tile)
+        and ceil_div(problem.k, STEP_DEPTH) >= 2 * tile.panels
     )
 
 
@@ -172,10 +188,15 @@ def lay_out(problem: GemmProblem, target: Target, tile: GemmTile) -> tuple[hoppe
     for stages in range(max(MIN_STAGES, min(MAX_STAGES, target.shared_bytes // stage_bytes)), MIN_STAGES - 1, -1):
         for slots in (4, 2, 1):
             ring, staging = hopper.Ring("operands", stages, stage_bytes), hopper.Staging(CONSUMERS, slots)
-            arena = Arena.pack([*ring.regions(), staging.region()])
+            arena = Arena.pack([*ring.regions(), *staging.regions()])
             if arena.size <= target.shared_bytes:
                 return ring, staging, arena
     return ring, staging, arena
+
+
+def _panel_map(buffer: int, array: Array) -> TensorMap:
+    extents = (math.prod(array.shape[:-2]), *array.shape[-2:])
+    return hopper.dense_map(buffer, array.itemsize, extents, (1, WARP_ROWS, PANEL_ROW_BYTES // array.itemsize))
 
 
 def _addend(array: Array | None, batch: tuple[int, ...]) -> Constants:
@@ -208,8 +229,10 @@ def plan_gemm(
     a, b = operands(problem, tile)
     rows, columns = raster(problem, tile)
     batch = math.prod(problem.batch)
+    deferred_store, staged_residual = defers_store(problem, tile), stages_residual(problem, tile)
     aligned_output = row_padding(problem.out) == 0
-    producer_registers, consumer_registers = hopper.register_split(CONSUMERS, tile.accumulators)
+    live_values = tile.accumulators * 3 // 2 if deferred_store else tile.accumulators
+    producer_registers, consumer_registers = hopper.register_split(CONSUMERS, live_values)
     threads = (CONSUMERS + 1) * hopper.WARPGROUP_THREADS
 
     constants = Constants.of(
@@ -226,7 +249,9 @@ def plan_gemm(
         cluster_rows=tile.cluster[0],
         cluster_columns=tile.cluster[1],
         pingpong=tile.pingpong,
-        deferred_store=defers_store(problem, tile),
+        deferred_store=deferred_store,
+        staged_residual=staged_residual,
+        overlapped_steps=tile.panels * (deferred_store + staged_residual),
         aligned_output=aligned_output,
         ragged_columns=problem.n % (tile.columns * tile.cluster[1]) > 0,
         ctas=schedule.ctas,
@@ -245,8 +270,9 @@ def plan_gemm(
     bias, residual, out = hopper.number_buffers(problem.bias, problem.residual, problem.out, first=2)
     assert out is not None
     a_map = a.tensor_map(0, problem.a)
-    out_box = (1, WARP_ROWS, PANEL_ROW_BYTES // problem.out.itemsize)
-    out_map = hopper.dense_map(out, problem.out.itemsize, (batch, problem.m, problem.n), out_box)
+    # Where TMA is not used, any valid map will fill the parameter.
+    out_map = _panel_map(out, problem.out) if aligned_output else a_map
+    residual_map = _panel_map(residual, problem.residual) if residual and problem.residual and staged_residual else a_map
     launch = Launch(
         Kernel(_name(problem, tile), "gemm_sm90.cu", hopper.ARCH, constants, mma_widths=(tile.columns,)),
         grid=(schedule.ctas, 1, 1),
@@ -256,7 +282,8 @@ def plan_gemm(
         parameters=(
             a_map,
             b.tensor_map(1, problem.b),
-            out_map if aligned_output else a_map,  # No map can describe unaligned rows, and none is used for them.
+            out_map,
+            residual_map,
             Pointer(out),
             hopper.optional_pointer(bias),
             hopper.optional_pointer(residual),

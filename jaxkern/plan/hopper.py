@@ -34,7 +34,7 @@ def register_split(consumers: int, live_values: int) -> tuple[int, int]:
         return 0, 0
     if consumers == 3:
         return 32, 160
-    return (24, 240) if live_values > 192 else (40, 232)
+    return (24, 240) if live_values >= 192 else (40, 232)
 
 
 def dense_map(buffer: int, itemsize: int, extents: tuple[int, ...], box: tuple[int, ...], padding: int = 0) -> TensorMap:
@@ -84,9 +84,13 @@ class Staging:
 
     SLOT_BYTES = WARP_ROWS * PANEL_ROW_BYTES
 
-    def region(self) -> Region:
+    def regions(self) -> tuple[Region, ...]:
         warps = self.consumers * MMA_ROWS // WARP_ROWS
-        return Region("staging", warps * self.slots * self.SLOT_BYTES, _SWIZZLE_PERIOD)
+        return (
+            Region("staging", warps * self.slots * self.SLOT_BYTES, _SWIZZLE_PERIOD),
+            Region("staging full", warps * _BARRIER_BYTES, _BARRIER_BYTES),
+        )
 
     def constants(self, arena: Arena) -> Constants:
-        return Constants.of(slots=self.slots, slot_bytes=self.SLOT_BYTES, data=arena.offset("staging"))
+        data, barriers = (arena.offset(region.name) for region in self.regions())
+        return Constants.of(slots=self.slots, slot_bytes=self.SLOT_BYTES, data=data, barriers=barriers)

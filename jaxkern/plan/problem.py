@@ -6,7 +6,7 @@ size 1 to be broadcast. That one convention serves `jnp.matmul`'s broadcasting a
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 MAX_AXIS = 2**31 - 1
@@ -56,7 +56,10 @@ def broadcast_terms(own: Sequence[int], full: Sequence[int]) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class GemmProblem:
-    """`out = activation(a @ b + bias) + residual`. The last two axes of `bias` and `residual` may be broadcast too."""
+    """`out = activation(a @ b + bias) + residual`. The last two axes of `bias` and `residual` may be broadcast too.
+
+    With `return_preactivation`, `a @ b + bias` is a second result, of the same type.
+    """
 
     a: Array
     b: Array
@@ -67,6 +70,7 @@ class GemmProblem:
     transpose_b: bool = False
     activation: str | None = None
     algorithm: Any = None  # A dot algorithm that `precision` asked for by name.
+    return_preactivation: bool = False
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -168,3 +172,39 @@ class AttentionProblem:
         head = f"H={self.head_size}" + (f"/{self.value_size}" if self.value_size != self.head_size else "")
         lengths = (self.query_lengths or self.key_lengths) and "lengths"
         return ", ".join(filter(None, [f"{sizes} {head} {self.query.dtype}", "causal" * self.is_causal, lengths]))
+
+
+@dataclass(frozen=True)
+class AttentionBackwardProblem:
+    """The gradients of `forward`, for those of query, key and value that are `wanted`, in that order.
+
+    The operands are the forward ones, then `output`, `residual`, `d_output` and, if there is one, `d_residual`. Every
+    gradient has the whole batch: summing over the axes along which its operand was broadcast is left to the caller.
+    """
+
+    forward: AttentionProblem
+    output: Array
+    residual: Array
+    d_output: Array
+    d_residual: Array | None = None
+    wanted: tuple[bool, bool, bool] = (True, True, True)
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        outputs = (array.shape[:-3] for array in (self.output, self.d_output))
+        residuals = (array.shape[:-2] for array in (self.residual, self.d_residual) if array)
+        return _broadcast(self.forward.batch, *outputs, *residuals)
+
+    @property
+    def gradients(self) -> tuple[Array, ...]:
+        """Those of all three operands, wanted or not."""
+        operands = (self.forward.query, self.forward.key, self.forward.value)
+        return tuple(replace(operand, shape=(*self.batch, *operand.shape[-3:])) for operand in operands)
+
+    @property
+    def is_empty(self) -> bool:
+        return self.forward.is_empty or 0 in self.batch
+
+    def __str__(self) -> str:
+        names = (name for name, wanted in zip(("dQ", "dK", "dV"), self.wanted, strict=True) if wanted)
+        return f"{self.forward}, for {' '.join(names)}"

@@ -75,6 +75,11 @@ DEVICE float widen(float16 x) {
   return wide;
 }
 
+template <class T>
+DEVICE float2 unpack(u32 word) {
+  return {widen(T{u16(word)}), widen(T{u16(word >> 16)})};
+}
+
 DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

@@ -46,8 +46,8 @@ class AddendRow {
   int live_columns_;
 };
 
-// One warp's epilogue. A finished tile waits here, rounded, until its panels are stored: the main loop may do that
-// while the tensor cores work on the next tile.
+// One warp's epilogue. With a deferred store a finished tile waits here, rounded, and leaves a panel at a time under the
+// next tile's first steps. A staged residual then takes its place in the same registers, under the steps after those.
 template <class Plan>
 class Epilogue {
   using T = typename Plan::Output;
@@ -56,12 +56,12 @@ class Epilogue {
   using Bias = typename Plan::Bias;
   using Residual = typename Plan::Residual;
   static constexpr int PANELS_PER_BLOCK = (Plan::tile_columns + Stage::COLUMNS - 1) / Stage::COLUMNS;
-
- public:
   static constexpr int PANELS = Plan::row_blocks * PANELS_PER_BLOCK;
 
+ public:
   struct Arrays {
-    const TensorMap& map;
+    const TensorMap& out_map;
+    const TensorMap& residual_map;
     T* out;
     const typename Bias::Element* bias;
     const typename Residual::Element* residual;
@@ -69,11 +69,31 @@ class Epilogue {
 
   DEVICE Epilogue(Arrays arrays, u32 warp) : arrays_(arrays), staging_(warp) {}
 
+  static DEVICE void init(u32 warps) {
+    if (Plan::staged_residual) Stage::init(warps);
+  }
+
   // Brings what `finish` will read into the L2, a main loop ahead of time.
   DEVICE void prefetch(Origin at) const {
     prefetch<Bias>(arrays_.bias, at);
     UNROLL for (int block = 0; block < Plan::row_blocks; ++block) {
       prefetch<Residual>(arrays_.residual, {at.batch, at.row + block * MMA_ROWS, at.column});
+    }
+  }
+
+  // Called after each of the first `Plan::overlapped_steps` steps of the tile at `at`.
+  DEVICE void work_under_step(int step, Origin at) {
+    if (step < PANELS) store_panel(step);
+    if constexpr (Plan::staged_residual) {
+      if (step >= PANELS) {
+        const int panel = step - PANELS;
+        staging_.receive(result_[panel / PANELS_PER_BLOCK].from_column(first_column(panel)));
+      }
+      if (const int panel = step + 1 - PANELS; panel >= 0 && panel < PANELS) {
+        const u32 batch = broadcast_index(at.batch, typename Residual::batch{});
+        staging_.request(arrays_.residual_map, {int(at.column + first_column(panel)),
+                                                int(at.row + panel / PANELS_PER_BLOCK * MMA_ROWS), int(batch)});
+      }
     }
   }
 
@@ -91,7 +111,10 @@ class Epilogue {
           float2 x = {product[block].at(half, pair, 0), product[block].at(half, pair, 1)};
           if constexpr (Bias::present) x = add(x, bias.pair(8 * pair));
           x = {Plan::Activation::of(x.x), Plan::Activation::of(x.y)};
-          if constexpr (Residual::present) x = add(x, residual[half].pair(8 * pair));
+          if constexpr (Plan::staged_residual) {
+            x = add(x, unpack<typename Residual::Element>(result_[block].words[2 * pair + half]));
+          }
+          if constexpr (Residual::present && !Plan::staged_residual) x = add(x, residual[half].pair(8 * pair));
           result_[block].set(half, pair, x.x, x.y);
         }
         const int end = 8 * pair + 8;
@@ -99,21 +122,6 @@ class Epilogue {
           store_panel(block * PANELS_PER_BLOCK + 8 * pair / Stage::COLUMNS);
         }
       }
-    }
-  }
-
-  // A block's last panel ends at the tile's edge and may overlap the one before, so one box shape serves any width.
-  DEVICE void store_panel(int panel) {
-    const int block = panel / PANELS_PER_BLOCK;
-    const int first = min(panel % PANELS_PER_BLOCK * Stage::COLUMNS, Plan::tile_columns - Stage::COLUMNS);
-    const u32 row = origin_.row + block * MMA_ROWS, column = origin_.column + first;
-    if (row >= Plan::m || column >= Plan::n) return;
-    const u32* words = result_[block].from_column(first);
-    if constexpr (Plan::aligned_output) {
-      staging_.store(arrays_.map, Corner3{int(column), int(row), int(origin_.batch)}, words);
-    } else {
-      T* corner = arrays_.out + (i64(origin_.batch) * Plan::m + row) * Plan::n + column;
-      staging_.store_unaligned(corner, Plan::n, Plan::m - row, Plan::n - column, words);
     }
   }
 
@@ -125,6 +133,24 @@ class Epilogue {
   }
 
  private:
+  // A block's last panel ends at the tile's edge and may overlap the one before, so one box shape serves any width.
+  static DEVICE int first_column(int panel) {
+    return min(panel % PANELS_PER_BLOCK * Stage::COLUMNS, Plan::tile_columns - Stage::COLUMNS);
+  }
+
+  DEVICE void store_panel(int panel) {
+    const int block = panel / PANELS_PER_BLOCK, first = first_column(panel);
+    const u32 row = origin_.row + block * MMA_ROWS, column = origin_.column + first;
+    if (row >= Plan::m || column >= Plan::n) return;
+    const u32* words = result_[block].from_column(first);
+    if constexpr (Plan::aligned_output) {
+      staging_.store(arrays_.out_map, Corner3{int(column), int(row), int(origin_.batch)}, words);
+    } else {
+      T* corner = arrays_.out + (i64(origin_.batch) * Plan::m + row) * Plan::n + column;
+      staging_.store_unaligned(corner, Plan::n, Plan::m - row, Plan::n - column, words);
+    }
+  }
+
   static DEVICE float2 add(float2 a, float2 b) { return {a.x + b.x, a.y + b.y}; }
 
   template <class Layout>

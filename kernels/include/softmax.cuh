@@ -9,7 +9,7 @@ class OnlineSoftmax {
 
   // A row's shift follows its maximum only when that has grown by more than this. Weights then stay under 2^8, which
   // float16 holds, and most blocks leave the output unscaled.
-  static constexpr float SLACK = Plan::lazy ? 8 : 0;
+  static constexpr float SLACK = 8;
 
  public:
   struct Row {
@@ -45,7 +45,7 @@ class OnlineSoftmax {
   // Brings an output that was summed under the shifts before the last update up to date.
   template <int COLUMNS>
   DEVICE void rescale(Fragment<COLUMNS>& output) const {
-    if (Plan::lazy && !__any_sync(ALL_LANES, moved_)) return;
+    if (!__any_sync(ALL_LANES, moved_)) return;
     UNROLL for (int half = 0; half < 2; ++half) output.for_each(half, [&](float& x, int) { x *= correction_[half]; });
   }
 

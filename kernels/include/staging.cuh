@@ -8,14 +8,20 @@ class Staging {
  public:
   static constexpr int COLUMNS = PANEL_ROW_BYTES / sizeof(T);
 
-  DEVICE explicit Staging(u32 warp) : slots_(arena(Layout::data) + warp * Layout::slots * Layout::slot_bytes) {}
+  DEVICE explicit Staging(u32 warp)
+      : slots_(arena(Layout::data) + warp * Layout::slots * Layout::slot_bytes), arrived_(barrier(warp)) {}
+
+  // Needed only for `request`.
+  static DEVICE void init(u32 warps) {
+    for (u32 warp = 0; warp < warps; ++warp) barrier(warp).init(1);
+  }
 
   // Stores up to a panel's worth of `words`. The map clips what lies past the array's edges.
   template <class Corner>
   DEVICE void store(const TensorMap& map, Corner at, const u32* words, int columns = COLUMNS) {
     if (elect_one()) tma::wait_stores_read<Layout::slots - 1>();
     const u32 slot = fill_next_slot(words, columns);
-    tma::fence_shared_writes();
+    tma::fence_shared_accesses();
     __syncwarp();
     if (elect_one()) {
       tma::store(map, at, slot);
@@ -37,14 +43,43 @@ class Staging {
     }
   }
 
+  // The other direction, for 16-bit types: `request` starts to fetch a panel, which `receive` puts into registers.
+  DEVICE void request(const TensorMap& map, Corner3 at) {
+    __syncwarp();
+    if (elect_one()) {
+      tma::wait_stores_read<Layout::slots - 1>();
+      arrived_.arrive_expecting(Layout::slot_bytes);
+      tma::load(next_slot(), map, at, arrived_);
+    }
+    __syncwarp();
+  }
+  DEVICE void receive(u32* words) {
+    arrived_.wait(phase_);
+    phase_ ^= 1;
+    UNROLL for (int byte = 0; byte < PANEL_ROW_BYTES; byte += 32, words += 4) {
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                   : "r"(next_slot() + matrix_row(byte))
+                   : "memory");
+    }
+    tma::fence_shared_accesses();
+  }
+
   // Shared memory must outlive the stores that read it.
   DEVICE void finish() {
     if (elect_one()) tma::wait_stores_read<0>();
   }
 
  private:
+  static DEVICE Barrier barrier(u32 warp) { return {arena(Layout::barriers) + warp * Barrier::BYTES}; }
+
+  // The row that this lane names when four 8 x 8 matrices move between a slot and the registers.
+  static DEVICE u32 matrix_row(int byte) { return swizzled(lane_index() % 16, byte + lane_index() / 16 * 16); }
+
+  DEVICE u32 next_slot() const { return slots_ + next_ * Layout::slot_bytes; }
+
   DEVICE u32 fill_next_slot(const u32* words, int columns) {
-    const u32 slot = slots_ + next_ * Layout::slot_bytes, lane = lane_index();
+    const u32 slot = next_slot(), lane = lane_index();
     next_ = (next_ + 1) % Layout::slots;
     __syncwarp();
     UNROLL for (int byte = 0; byte < PANEL_ROW_BYTES; byte += 32, words += 4) {
@@ -52,7 +87,7 @@ class Staging {
       if constexpr (sizeof(T) == 2) {
         asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                      :
-                     : "r"(slot + swizzled(lane % 16, byte + lane / 16 * 16)), "r"(words[0]), "r"(words[1]),
+                     : "r"(slot + matrix_row(byte)), "r"(words[0]), "r"(words[1]),
                        "r"(words[2]), "r"(words[3])
                      : "memory");
       } else {
@@ -66,4 +101,6 @@ class Staging {
   }
 
   u32 slots_, next_ = 0;
+  Barrier arrived_;
+  u32 phase_ = 0;
 };

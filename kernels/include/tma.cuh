@@ -80,7 +80,7 @@ DEVICE void wait_stores_read() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
 }
 
-// Orders this thread's ordinary writes to shared memory before the copies that will read them.
-DEVICE void fence_shared_writes() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Orders this thread's ordinary accesses to shared memory before later copies and products that touch the same bytes.
+DEVICE void fence_shared_accesses() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 }  // namespace tma

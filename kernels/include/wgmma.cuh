@@ -47,6 +47,7 @@ struct Packed {
       UNROLL for (int half = 0; half < 2; ++half) set(half, pair, from.at(half, pair, 0), from.at(half, pair, 1));
     }
   }
+  DEVICE u32* from_column(int column) { return words + column / 8 * WORDS_PER_8_COLUMNS; }
   DEVICE const u32* from_column(int column) const { return words + column / 8 * WORDS_PER_8_COLUMNS; }
 };
 
