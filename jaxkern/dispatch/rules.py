@@ -25,6 +25,7 @@ class Request:
 
     implementation: str | None = None
     strict: bool = False
+    deterministic: bool = False
 
     @property
     def insists_on_kernel(self) -> bool:
