@@ -17,15 +17,18 @@ _PRESETS = lax.DotAlgorithmPreset.__members__
 def as_array(name: str, value: Any) -> jax.Array:
     if not isinstance(value, jax.Array | np.ndarray | np.generic | int | float | complex):
         raise TypeError(f"{name} must be an array, got {type(value).__name__}")
-    shape = np.shape(value)
-    if not all(isinstance(size, int) for size in shape):
-        raise ValueError(f"{name} must have a static shape, since kernels are planned for it, got {shape}")
-    if max(shape, default=0) > MAX_AXIS:
-        raise ValueError(f"{name} has shape {shape}, but an axis may have at most 2^31 - 1 elements")
+    check_shape(name, np.shape(value))
     dtype = getattr(value, "dtype", np.dtype(float))
     if not (jnp.issubdtype(dtype, jnp.number) or dtype == jnp.bool_):
         raise TypeError(f"{name} must hold numbers, got dtype {dtype}")
-    return jnp.asarray(value)
+    return value if isinstance(value, jax.Array) else jnp.asarray(value)
+
+
+def check_shape(name: str, shape: tuple[Any, ...]) -> None:
+    if not all(isinstance(size, int) for size in shape):
+        raise ValueError(f"{name} must have a static shape, since kernels are planned for it, got the symbolic {shape}")
+    if max(shape, default=0) > MAX_AXIS:
+        raise ValueError(f"{name} has shape {shape}, but an axis may have at most 2^31 - 1 elements")
 
 
 def as_flag(name: str, value: Any) -> bool:
@@ -59,7 +62,3 @@ def as_precision(precision: Any) -> Any:
 def named_algorithm(precision: Any) -> Any:
     """The algorithm that a settled precision names, if any. Levels of precision change nothing for 16-bit operands."""
     return None if isinstance(precision, tuple) or precision is lax.DotAlgorithmPreset.DEFAULT else precision
-
-
-def with_rank(array: jax.Array, rank: int) -> jax.Array:
-    return lax.expand_dims(array, range(rank - array.ndim))

@@ -1,28 +1,25 @@
 """`jaxkern.attention`."""
 
 import math
-from typing import Any, Literal, overload
+from typing import Any, Literal, TypeAlias, overload
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from jaxkern.dispatch.attention import ATTENTION_RULES
-from jaxkern.ops import reference
-from jaxkern.ops.arguments import as_array, as_flag, as_precision, check_implementation, named_algorithm, with_rank
-from jaxkern.ops.primitive import Operation
-from jaxkern.plan.problem import AttentionProblem
+from jaxkern.ops.arguments import as_array, as_flag, as_precision, check_implementation
+from jaxkern.ops.arrays import accumulator_type, with_rank
+from jaxkern.ops.attention_primitive import ATTENTION
+from jaxkern.ops.attention_reference import keep_live
+from jaxkern.ops.primitive import Policy
+from jaxkern.ops.staging import mesh_axes, staged
 
 # Kernels multiply by the scale in float32, after taking the maximum of the scores.
 _KERNEL_SCALES = (2.0**-100, 2.0**100)
 
-
-def _problem(*, precision: Any, **fields: Any) -> AttentionProblem:
-    return AttentionProblem(**fields, algorithm=named_algorithm(precision))
-
-
-_ATTENTION = Operation(ATTENTION_RULES, reference.attention, _problem, "its memory grows with T x S")
+_Integers: TypeAlias = jax.Array | np.ndarray[Any, Any]
 
 
 @overload
@@ -86,8 +83,10 @@ def attention(
         is_causal: Query `i` sees the keys `j <= i + q_offset`.
         query_seq_lengths: `[B]` integers, clamped to `[0, T]`. Later queries see no key.
         key_value_seq_lengths: `[B]` integers, clamped to `[0, S]`. Later keys are not seen.
-        implementation: "cuda" or "xla" runs or raises. By default, dispatch chooses.
-        return_residual: Also returns the log of the softmax's denominator, `[B, T, N]` in float32.
+        implementation: "cuda" or "xla" runs or raises, for the gradients too. By default, dispatch chooses. Forward
+            mode and higher derivatives use XLA under any name, a block of queries at a time.
+        return_residual: Also returns the log of the softmax's denominator, `[B, T, N]` in float32. It is
+            differentiable.
         q_offset: The key position of the first query: an integer, an integer array (`[]` or `[B]`), or "end", which
             puts the last live query on the last live key.
         precision: As for `jnp.matmul`.
@@ -100,39 +99,85 @@ def attention(
     query, key, value = as_array("query", query), as_array("key", key), as_array("value", value)
     _check_operands(query, key, value)
     batch, queries, keys = query.shape[:-3], query.shape[-3], key.shape[-3]
-    query, scale = _settle_scale(query, scale)
-
+    factor, scale = _split_scale(scale, query.shape[-1])
     query_lengths = _as_lengths("query_seq_lengths", query_seq_lengths, batch)
     key_lengths = _as_lengths("key_value_seq_lengths", key_value_seq_lengths, batch)
-    offset: jax.Array | int
+
+    offsets = None
+    offset: int | Literal["end"] = 0
     if isinstance(q_offset, str):
         if q_offset != "end":
             raise ValueError(f"q_offset must be an integer, an integer array or 'end', got {q_offset!r}")
-        offset = _live(key_lengths, keys) - _live(query_lengths, queries)
+        offset = "end"
     elif isinstance(q_offset, int | np.integer) and not isinstance(q_offset, bool):
         offset = min(max(int(q_offset), -queries), keys)
     else:
-        offset = _as_per_sequence("q_offset", q_offset, batch, allow_scalar=True)
+        offsets = _as_per_sequence("q_offset", q_offset, batch, allow_scalar=True)
     if not is_causal:  # Nothing else depends on positions.
-        offset = 0
+        offset, offsets = 0, None
 
-    results = _ATTENTION(
-        {
-            "query": query,
-            "key": key,
-            "value": value,
-            "query_lengths": query_lengths,
-            "key_lengths": key_lengths,
-            "q_offsets": None if isinstance(offset, int) else offset,
-        },
-        implementation,
+    results = _attention(
+        query,
+        key,
+        value,
+        factor,
+        (query_lengths, key_lengths, offsets),
         scale=scale,
         is_causal=is_causal,
-        q_offset=offset if isinstance(offset, int) else 0,
+        q_offset=offset,
         return_residual=return_residual,
         precision=as_precision(precision),
+        policy=Policy(implementation),
     )
     return (results[0], results[1]) if return_residual else results[0]
+
+
+def _result_specs(query: jax.Array, *_: Any, return_residual: bool, **__: Any) -> list[PartitionSpec]:
+    """The results are sharded like the queries and their heads."""
+    return [PartitionSpec(*mesh_axes(query)[:-1])] * (1 + return_residual)
+
+
+@staged(_result_specs)
+def _attention(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    factor: jax.Array | float | None,
+    per_sequence: tuple[_Integers | None, ...],
+    *,
+    scale: float,
+    is_causal: bool,
+    q_offset: int | Literal["end"],
+    return_residual: bool,
+    precision: Any,
+    policy: Policy,
+) -> list[jax.Array]:
+    def narrow(array: jax.Array) -> jax.Array:
+        return with_rank(_saturated(array), 1) if query.ndim == 4 else _saturated(array).reshape(())
+
+    query_lengths, key_lengths, offsets = jax.tree.map(narrow, per_sequence)
+    if q_offset == "end":
+        distance = _live(key_lengths, key.shape[-3]) - _live(query_lengths, query.shape[-3])
+        q_offset, offsets = (distance, None) if isinstance(distance, int) else (0, distance)
+    if factor is not None:
+        # The factor's gradient is a sum over all queries, which their padding must not reach.
+        wide = accumulator_type(query.dtype)
+        query = (keep_live(query, query_lengths).astype(wide) * jnp.asarray(factor, wide)).astype(query.dtype)
+    results = ATTENTION(
+        policy,
+        query=query,
+        key=key,
+        value=value,
+        query_lengths=query_lengths,
+        key_lengths=key_lengths,
+        q_offsets=offsets,
+        scale=scale,
+        is_causal=is_causal,
+        q_offset=q_offset,
+        return_residual=return_residual,
+        precision=precision,
+    )
+    return list(results)
 
 
 def _check_operands(query: jax.Array, key: jax.Array, value: jax.Array) -> None:
@@ -153,43 +198,45 @@ def _check_operands(query: jax.Array, key: jax.Array, value: jax.Array) -> None:
         raise ValueError(f"the heads of key must divide the {query.shape[-2]} heads of query, got {key.shape[-2]}")
 
 
-def _settle_scale(query: jax.Array, scale: Any) -> tuple[jax.Array, float]:
-    """Leaves a static, positive scale for the kernel, and folds the rest into the query."""
+def _split_scale(scale: Any, head_size: int) -> tuple[jax.Array | float | None, float]:
+    """A factor to fold into the query, if one is needed, and the static, positive scale that kernels take."""
     if scale is None:
-        return query, 1 / math.sqrt(max(1, query.shape[-1]))
-    array = scale if isinstance(scale, np.ndarray | np.generic) else np.array(scale) if isinstance(scale, int | float) else as_array("scale", scale)
+        return None, 1 / math.sqrt(max(1, head_size))
+    array = np.asarray(scale) if isinstance(scale, np.ndarray | np.generic | int | float) else as_array("scale", scale)
     if array.shape != ():
         raise ValueError(f"scale must be a scalar, got shape {array.shape}")
     if not (jnp.issubdtype(array.dtype, jnp.floating) or jnp.issubdtype(array.dtype, jnp.integer)):
         raise TypeError(f"scale must be a real number, got dtype {array.dtype}")
-    if not isinstance(array, jax.Array):
-        number = float(array)
-        if not math.isfinite(number):
-            raise ValueError(f"scale must be finite, got {number}")
-        if _KERNEL_SCALES[0] <= abs(number) <= _KERNEL_SCALES[1]:
-            return query if number > 0 else -query, abs(number)
-    wide = reference.accumulator_type(query.dtype, query.dtype)
-    return (query.astype(wide) * jnp.asarray(array, wide)).astype(query.dtype), 1.0
+    if isinstance(array, jax.Array):
+        return array, 1.0
+    number = float(array)
+    if not math.isfinite(number):
+        raise ValueError(f"scale must be finite, got {number}")
+    if _KERNEL_SCALES[0] <= abs(number) <= _KERNEL_SCALES[1]:
+        return None if number > 0 else -1.0, abs(number)
+    return number, 1.0
 
 
-def _as_per_sequence(name: str, value: Any, batch: tuple[int, ...], allow_scalar: bool = False) -> jax.Array:
-    """As int32. Wider values saturate, so that they clamp as they should rather than wrap."""
-    limits = np.iinfo(np.int32)
+def _as_per_sequence(name: str, value: Any, batch: tuple[int, ...], allow_scalar: bool = False) -> _Integers:
     array = np.asarray(value) if isinstance(value, np.ndarray | np.generic | int) else as_array(name, value)
     if not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(f"{name} must hold integers, got dtype {array.dtype}")
     # As in jax.nn, one sequence without a batch axis may have lengths of shape [1].
     if array.shape not in (batch, batch or (1,), () if allow_scalar else batch):
         raise ValueError(f"{name} must have shape {'() or ' * allow_scalar}[B] = {batch}, got {array.shape}")
-    own = jnp.iinfo(array.dtype)
+    return array if isinstance(array, jax.Array) else _saturated(array)  # On the host, before JAX can wrap them.
+
+
+def _as_lengths(name: str, value: Any, batch: tuple[int, ...]) -> _Integers | None:
+    return None if value is None else _as_per_sequence(name, value, batch)
+
+
+def _saturated(array: Any) -> Any:
+    """As int32. Wider values saturate, so that they clamp as they should rather than wrap."""
+    own, limits = jnp.iinfo(array.dtype), np.iinfo(np.int32)
     if own.max > limits.max:
         array = array.clip(array.dtype.type(max(own.min, limits.min)), array.dtype.type(limits.max))
-    narrowed = jnp.asarray(array.astype(np.int32))
-    return with_rank(narrowed, 1) if batch else narrowed.reshape(())
-
-
-def _as_lengths(name: str, value: Any, batch: tuple[int, ...]) -> jax.Array | None:
-    return None if value is None else _as_per_sequence(name, value, batch)
+    return array.astype(np.int32)
 
 
 def _live(lengths: jax.Array | None, size: int) -> jax.Array | int:

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
-from jax.extend.core import jaxprs_in_params
 
 from jaxkern.compile.compiler import compile_kernel
 from jaxkern.ops import jax_internals
@@ -62,7 +61,7 @@ class CallReport:
 
 @dataclass(frozen=True)
 class Report:
-    """One entry in `calls` for each jaxkern operation, in program order. Printed, it is a table."""
+    """One entry in `calls` for each jaxkern operation in program order, gradients included. It prints as a table."""
 
     calls: tuple[CallReport, ...]
 
@@ -102,13 +101,14 @@ def _calls(jaxpr: Any) -> Iterator[CallReport]:
     for equation in jaxpr.eqns:
         if operation := Operation.by_primitive.get(equation.primitive):
             yield _report(operation, equation)
-        for inner in jaxprs_in_params(equation.params):
+        for inner in jax_internals.jaxprs_in_params(equation.params):
             yield from _calls(inner)
 
 
 def _report(operation: Operation[Any], equation: Any) -> CallReport:
     avals, call = [variable.aval for variable in equation.invars], equation.params["call"]
-    target = target_for("cuda" if call.options.target else default_platform(), call.options.target)
+    named_target = call.policy.options.target
+    target = target_for("cuda" if named_target else default_platform(), named_target)
     decision = operation.decide(avals, call, target)
     plan = decision.plan
     kernels = tuple(
@@ -117,5 +117,12 @@ def _report(operation: Operation[Any], equation: Any) -> CallReport:
     )
     problem, summary = str(operation.problem(avals, call)), plan.summary if plan else ""
     return CallReport(
-        operation.name, decision.implementation, decision.rule, dict(decision.declined), kernels, problem, target.name, summary
+        operation.name,
+        decision.implementation,
+        decision.rule,
+        dict(decision.declined),
+        kernels,
+        problem,
+        target.name,
+        summary,
     )

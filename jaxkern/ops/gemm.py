@@ -1,39 +1,21 @@
 """`jaxkern.gemm`."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxkern.dispatch.gemm import GEMM_RULES
-from jaxkern.ops import reference
-from jaxkern.ops.arguments import as_array, as_flag, as_precision, check_implementation, named_algorithm, with_rank
-from jaxkern.ops.primitive import Operation
-from jaxkern.plan.problem import Array, GemmProblem
-
-
-def _problem(
-    *,
-    a: Array,
-    b: Array,
-    bias: Array | None = None,
-    residual: Array | None = None,
-    transpose_a: bool,
-    transpose_b: bool,
-    activation: str | None,
-    out_dtype: np.dtype[Any],
-    precision: Any,
-) -> GemmProblem:
-    batch = np.broadcast_shapes(*(x.shape[:-2] for x in (a, b, bias, residual) if x))
-    shape = (*batch, a.shape[-1 if transpose_a else -2], b.shape[-2 if transpose_b else -1])
-    out = Array(shape, out_dtype.name, out_dtype.itemsize)
-    return GemmProblem(a, b, bias, residual, out, transpose_a, transpose_b, activation, named_algorithm(precision))
-
-
-_GEMM = Operation(GEMM_RULES, reference.gemm, _problem)
+from jaxkern.ops.arguments import as_array, as_flag, as_precision, check_implementation
+from jaxkern.ops.arrays import accumulator_type, with_rank
+from jaxkern.ops.gemm_primitive import GEMM
+from jaxkern.ops.gemm_reference import ACTIVATIONS
+from jaxkern.ops.primitive import Policy
+from jaxkern.ops.staging import first_uses, mesh_axes, staged
 
 
 def gemm(
@@ -64,54 +46,111 @@ def gemm(
         residual: Broadcasts to the result, and does not change its type.
         out_dtype: The result's type. By default, that of `jnp.matmul(a, b)`.
         precision: As for `jnp.matmul`.
-        implementation: "cuda" or "xla" runs or raises. By default, dispatch chooses.
+        implementation: "cuda" or "xla" runs or raises, for the derivatives too. By default, dispatch chooses.
     """
     check_implementation(implementation)
     transpose_a, transpose_b = as_flag("transpose_a", transpose_a), as_flag("transpose_b", transpose_b)
     a, b = as_array("a", a), as_array("b", b)
     batch, rows, columns = _result_axes(a, b, transpose_a, transpose_b)
-    shape, matrix_shape = (*batch, *rows, *columns), (*batch, *(rows or (1,)), *(columns or (1,)))
+    shape = (*batch, *rows, *columns)
     dtype = jnp.result_type(a, b)
     out_dtype = dtype if out_dtype is None else _as_out_dtype(out_dtype)
-    wide = reference.accumulator_type(dtype, out_dtype)
+    wide = accumulator_type(dtype, out_dtype)
 
     fused, function = _split_activation(activation)
     if fused not in (None, "relu") and not jnp.issubdtype(wide, jnp.floating):
         raise TypeError(f"activation {fused!r} needs a floating-point result, got {out_dtype}")
     if bias is not None:
         bias = _as_addend("bias", bias, wide)
-        if bias.shape != matrix_shape[-1:]:
-            raise ValueError(f"bias must have shape [n] = {matrix_shape[-1:]}, got {bias.shape}")
-        bias = with_rank(bias, len(matrix_shape))
+        if bias.shape != (columns or (1,)):
+            raise ValueError(f"bias must have shape [n] = {columns or (1,)}, got {bias.shape}")
     if residual is not None:
         residual = _as_addend("residual", residual, wide)
-        if residual.ndim > len(shape) or any(r not in (1, s) for r, s in zip(residual.shape[::-1], shape[::-1], strict=False)):
+        sizes = zip(reversed(residual.shape), reversed(shape), strict=False)
+        if residual.ndim > len(shape) or any(own not in (1, full) for own, full in sizes):
             raise ValueError(f"residual must broadcast to the result's shape {shape}, got {residual.shape}")
-        residual = jnp.expand_dims(with_rank(residual, len(shape)), [-2] * (not rows) + [-1] * (not columns))
 
-    # A vector lies along the contraction, whichever way it is read. As one row, it is laid out as kernels want it.
-    (result,) = _GEMM(
-        {
-            "a": with_rank(a.astype(dtype), len(matrix_shape)),
-            "b": with_rank(b.astype(dtype), len(matrix_shape)),
-            "bias": bias,
-            "residual": None if function else residual,
-        },
-        implementation,
-        transpose_a=transpose_a and a.ndim > 1,
-        transpose_b=transpose_b or b.ndim == 1,
+    result = _gemm(
+        a,
+        b,
+        bias,
+        None if function else residual,
+        shape=shape,
+        transpose_a=transpose_a,
+        transpose_b=transpose_b,
         activation=fused,
         out_dtype=wide if function else out_dtype,
         precision=as_precision(precision),
+        policy=Policy(implementation),
     )
     if function is None:
-        return result.reshape(shape)
-    result = function(result.reshape(shape))
+        return result
+    result = function(result)
     if jnp.shape(result) != shape:
         raise ValueError(f"activation must keep the shape {shape}, but returned {jnp.shape(result)}")
     if residual is not None:
-        result = result.astype(wide) + jnp.broadcast_to(residual, matrix_shape).reshape(shape).astype(wide)
+        result = result.astype(wide) + with_rank(residual, len(shape)).astype(wide)
     return result.astype(out_dtype)
+
+
+def _result_spec(a: jax.Array, b: jax.Array, *_: Any, transpose_a: bool, transpose_b: bool, **__: Any) -> PartitionSpec:
+    """Each axis of the result is sharded like the axis that it comes from."""
+    a_axes, b_axes = mesh_axes(a), mesh_axes(b)
+    rows, *_depths, columns = _matrix_axes(a_axes, b_axes, transpose_a, transpose_b)
+    pairs = itertools.zip_longest(reversed(a_axes[:-2]), reversed(b_axes[:-2]))
+    batch = [of_a or of_b for of_a, of_b in pairs][::-1]
+    return first_uses([*batch, *rows, *columns])
+
+
+@staged(_result_spec)
+def _gemm(
+    a: jax.Array,
+    b: jax.Array,
+    bias: jax.Array | None,
+    residual: jax.Array | None,
+    *,
+    shape: tuple[int, ...],
+    transpose_a: bool,
+    transpose_b: bool,
+    activation: str | None,
+    out_dtype: np.dtype[Any],
+    precision: Any,
+    policy: Policy,
+) -> jax.Array:
+    dtype = jnp.result_type(a, b)
+
+    def addend(array: jax.Array | None) -> jax.Array | None:
+        """Leaves it in its own type where kernels read that, so that no conversion runs before them."""
+        if array is None or array.dtype in (jnp.bfloat16, jnp.float16):
+            return array
+        return array.astype(accumulator_type(dtype, out_dtype))
+
+    if residual is not None and (missing := [-2] * (a.ndim == 1) + [-1] * (b.ndim == 1)):
+        residual = jnp.expand_dims(with_rank(residual, len(shape)), missing)
+    # A vector lies along the contraction, whichever way it is read. As one row, it is laid out as kernels want it.
+    (result,) = GEMM(
+        policy,
+        a=with_rank(a.astype(dtype), 2),
+        b=with_rank(b.astype(dtype), 2),
+        bias=addend(bias),
+        residual=addend(residual),
+        transpose_a=transpose_a and a.ndim > 1,
+        transpose_b=transpose_b or b.ndim == 1,
+        activation=activation,
+        return_preactivation=False,
+        out_dtype=out_dtype,
+        precision=precision,
+    )
+    return result.reshape(shape)
+
+
+def _matrix_axes(
+    a: Sequence[Any], b: Sequence[Any], transpose_a: bool, transpose_b: bool
+) -> tuple[tuple[Any, ...], Any, Any, tuple[Any, ...]]:
+    """Given an entry for each axis of `a` and `b`: those of the rows, of the two contracted axes and of the columns."""
+    *rows, a_depth = a[-2:][:: -1 if transpose_a else 1]
+    b_depth, *columns = b[-2:][:: -1 if transpose_b else 1]
+    return tuple(rows), a_depth, b_depth, tuple(columns)
 
 
 def _result_axes(a: jax.Array, b: jax.Array, transpose_a: bool, transpose_b: bool) -> tuple[tuple[int, ...], ...]:
@@ -119,8 +158,7 @@ def _result_axes(a: jax.Array, b: jax.Array, transpose_a: bool, transpose_b: boo
     for name, operand in (("a", a), ("b", b)):
         if operand.ndim == 0:
             raise ValueError(f"{name} must have at least 1 axis, got shape ()")
-    *rows, a_depth = a.shape[-2:][:: -1 if transpose_a else 1]
-    b_depth, *columns = b.shape[-2:][:: -1 if transpose_b else 1]
+    rows, a_depth, b_depth, columns = _matrix_axes(a.shape, b.shape, transpose_a, transpose_b)
     if a_depth != b_depth:
         raise ValueError(
             f"a and b must agree on the contracted size, got {a_depth} and {b_depth} from shapes {a.shape} and "
@@ -130,13 +168,13 @@ def _result_axes(a: jax.Array, b: jax.Array, transpose_a: bool, transpose_b: boo
         batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     except ValueError:
         raise ValueError(f"the batch axes of a and b must broadcast, got shapes {a.shape} and {b.shape}") from None
-    return batch, tuple(rows), tuple(columns)
+    return batch, rows, columns
 
 
 def _as_out_dtype(out_dtype: Any) -> np.dtype[Any]:
     try:
         dtype: np.dtype[Any] = jax.dtypes.canonicalize_dtype(out_dtype)
-        if jnp.issubdtype(dtype, jnp.number):
+        if jnp.issubdtype(dtype, jnp.number) or dtype == jnp.bool_:
             return dtype
     except TypeError:
         pass
@@ -144,20 +182,19 @@ def _as_out_dtype(out_dtype: Any) -> np.dtype[Any]:
 
 
 def _as_addend(name: str, value: ArrayLike, wide: np.dtype[Any]) -> jax.Array:
-    """Leaves it in its own type where kernels read that, so that no conversion runs before them."""
     array = as_array(name, value)
-    for kind in (jnp.complexfloating, jnp.inexact):
+    for kind in (jnp.complexfloating, jnp.inexact, jnp.number):
         if jnp.issubdtype(array.dtype, kind) and not jnp.issubdtype(wide, kind):
             raise TypeError(f"{name} must be of a type that a {wide} sum can hold, got {array.dtype}")
-    return array if array.dtype in (jnp.bfloat16, jnp.float16) else array.astype(wide)
+    return array
 
 
 def _split_activation(activation: Any) -> tuple[str | None, Callable[[jax.Array], jax.Array] | None]:
     """The name of an activation that kernels fuse, or else the function to apply after them."""
-    for name, function in reference.ACTIVATIONS.items():
+    for name, function in ACTIVATIONS.items():
         if activation is function or (isinstance(activation, str) and activation == name):
             return name, None
     if activation is None or callable(activation):
         return None, activation
     error = ValueError if isinstance(activation, str) else TypeError
-    raise error(f"activation must be None, a function or one of {tuple(reference.ACTIVATIONS)}, got {activation!r}")
+    raise error(f"activation must be None, a function or one of {tuple(ACTIVATIONS)}, got {activation!r}")

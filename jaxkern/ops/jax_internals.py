@@ -1,11 +1,16 @@
 """Every JAX name that is private, or that differs between the supported versions."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax._src import core, dispatch
+from jax._src.export import _export
 from jax._src.interpreters import partial_eval
+
+# Both are public in `jax.extend.core`, but importing that loads Pallas, which takes longer than all of jaxkern.
+Primitive = core.Primitive
+jaxprs_in_params = core.jaxprs_in_params
 
 apply_primitive = dispatch.apply_primitive
 
@@ -15,10 +20,21 @@ def live_jaxpr(closed: Any) -> Any:
     return partial_eval.dce_jaxpr(closed.jaxpr, [True] * len(closed.jaxpr.outvars))[0]
 
 
+def register_dce(primitive: Any, rule: Callable[[list[bool], Any], tuple[list[bool], Any]]) -> None:
+    """`rule` takes which results are used and the equation. It returns which operands are, and what is left of it."""
+    partial_eval.dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])  # jax 0.12 passes more in between.
+
+
+def allow_export(target: str) -> None:
+    """Tells `jax.export` that calls of this target may be stored, as `disabled_checks` would for a single export."""
+    _export._CUSTOM_CALL_TARGETS_GUARANTEED_STABLE.add(target)
+
+
 def default_matmul_precision() -> Any:
     return jax.config.jax_default_matmul_precision
 
 
 def vary_together(arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
     """Under `shard_map`, makes every array vary over the same mesh axes, as JAX's own operations do."""
-    return core.auto_insert_reshard(*arrays)
+    varying: Sequence[jax.Array] = core.auto_insert_reshard(*arrays)
+    return varying

@@ -5,23 +5,37 @@ shapes are final. A primitive carries the problem through all transformations an
 """
 
 import functools
+import itertools
 import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, Generic
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Generic, TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxkern.dispatch.rules import Decision, P, Request, Rules, describe_reasons
 from jaxkern.ops import jax_internals
+from jaxkern.ops.arguments import check_shape
+from jaxkern.ops.arrays import padded_shape
 from jaxkern.ops.options import Options, current_options
 from jaxkern.plan.problem import Array
 from jaxkern.plan.target import Target
+from jaxkern.runtime import launcher
 from jaxkern.runtime.call import run_plan
 from jaxkern.runtime.device import target_for
+
+# A call carries its kernels, and the launcher refuses a format that it does not know, so a stored call is safe to load.
+jax_internals.allow_export(launcher.TARGET)
+
+
+@dataclass(frozen=True)
+class Policy:
+    """How a call is dispatched. Its derivatives inherit this, since they may be traced after `options` has ended."""
+
+    implementation: str | None
+    options: Options = field(default_factory=current_options)
 
 
 @dataclass(frozen=True)
@@ -30,78 +44,149 @@ class Call:
 
     operand_names: tuple[str, ...]
     settings: tuple[tuple[str, Any], ...]
-    implementation: str | None
-    options: Options
+    policy: Policy
 
-    def keywords(self, operands: Sequence[Any]) -> dict[str, Any]:
-        return dict(zip(self.operand_names, operands, strict=True), **dict(self.settings))
+    def named(self, operands: Iterable[Any]) -> dict[str, Any]:
+        return dict(zip(self.operand_names, operands, strict=True))
+
+    def keywords(self, operands: Iterable[Any]) -> dict[str, Any]:
+        return self.named(operands) | dict(self.settings)
 
 
-def describe(aval: Any) -> Array:
-    return Array(tuple(aval.shape), aval.dtype.name, aval.dtype.itemsize)
+# Rules get the operands and settings as keywords. Zero tangents and cotangents are absent, or `None`.
+Keywords: TypeAlias = dict[str, Any]
+Results: TypeAlias = Sequence[jax.Array]
+Tangents: TypeAlias = Sequence[jax.Array | None]
+JvpRule: TypeAlias = Callable[[Policy, Keywords, Mapping[str, jax.Array]], tuple[Results, Tangents]]
+TransposeRule: TypeAlias = Callable[[Policy, Keywords, Mapping[str, Any], Tangents], Mapping[str, jax.Array]]
+PruneRule: TypeAlias = Callable[[Keywords, Sequence[bool]], tuple[Keywords, Sequence[bool]]]
 
 
 class Operation(Generic[P]):
-    """Operands follow the batch convention of `jaxkern.plan.problem`.
+    """Operands follow the batch convention of `jaxkern.plan.problem`, except that leading axes of size 1 may be absent.
+
+    So a shared operand is bound as it is. Reshaped, it would be a new array, which `scan` would save at every step.
 
     Args:
         rules: Choose the kernel.
+        operand_ranks: The operands in the order that kernels take them, each with its rank apart from batch axes.
         reference: Takes the operands and settings by keyword, and returns the list of results. It is the
-            specification: it gives the results their types, runs where no kernel does, and supplies derivatives.
+            specification: it gives the results their types, runs where no kernel does, and is differentiated where
+            there is no rule.
         problem: Takes the same keywords, with each operand described as an `Array`.
         fallback_cost: What it costs to run the reference on a GPU, if that deserves a warning.
+        always_xla: Runs the reference whatever was asked of dispatch.
     """
 
-    by_primitive: "dict[Primitive, Operation[Any]]" = {}  # noqa: RUF012
+    by_primitive: ClassVar["dict[Any, Operation[Any]]"] = {}
 
     def __init__(
         self,
         rules: Rules[P],
+        operand_ranks: Mapping[str, int],
         reference: Callable[..., list[jax.Array]],
         problem: Callable[..., P],
+        *,
         fallback_cost: str | None = None,
+        always_xla: bool = False,
     ) -> None:
         self.name = rules.operation
-        self._rules, self._reference, self._problem, self._fallback_cost = rules, reference, problem, fallback_cost
+        self._rules, self._operand_ranks, self._reference, self._problem = rules, operand_ranks, reference, problem
+        self._fallback_cost, self._always_xla = fallback_cost, always_xla
         self._warned: set[str] = set()
 
-        self._primitive = primitive = Primitive(f"jaxkern_{self.name}")
+        self._primitive = primitive = jax_internals.Primitive(f"jaxkern_{self.name}")
         primitive.multiple_results = True
         primitive.def_impl(functools.partial(jax_internals.apply_primitive, primitive))
         primitive.def_abstract_eval(functools.lru_cache(maxsize=4096)(self._result_types))
-        ad.primitive_jvps[primitive] = self._jvp
         batching.fancy_primitive_batchers[primitive] = self._vmap
         mlir.register_lowering(primitive, functools.partial(self._lower, None))
         mlir.register_lowering(primitive, functools.partial(self._lower, "cuda"), platform="cuda")
+        self.define_jvp(self._jvp_of_reference)
         self.by_primitive[primitive] = self
 
-    def __call__(
-        self, operands: dict[str, jax.Array | None], implementation: str | None, **settings: Any
-    ) -> Sequence[jax.Array]:
-        present = {name: operand for name, operand in operands.items() if operand is not None}
-        call = Call(tuple(present), tuple(settings.items()), implementation, current_options())
-        results: Sequence[jax.Array] = self._primitive.bind(*jax_internals.vary_together([*present.values()]), call=call)
+    def __call__(self, policy: Policy, **keywords: Any) -> Results:
+        operands, call = self._split(policy, keywords)
+        results: Results = self._primitive.bind(*jax_internals.vary_together(operands), call=call)
         return results
 
+    def define_jvp(self, rule: JvpRule) -> None:
+        """`rule` takes the tangents by their operand's name, and returns the results and their tangents."""
+
+        def jvp(operands: Results, tangents: Sequence[Any], *, call: Call) -> tuple[Results, list[Any]]:
+            varied = {name: x for name, x in call.named(map(_unless_zero, tangents)).items() if x is not None}
+            if varied:
+                results, changes = rule(call.policy, call.keywords(operands), varied)
+            else:
+                results, changes = self._primitive.bind(*operands, call=call), ()
+            pairs = itertools.zip_longest(results, changes)
+            return results, [ad.Zero(jax.typeof(x).to_tangent_aval()) if dx is None else dx for x, dx in pairs]
+
+        ad.primitive_jvps[self._primitive] = jvp
+
+    def define_transpose(self, rule: TransposeRule) -> None:
+        """`rule` takes the types of the linear operands, which its keywords lack, and returns their cotangents."""
+
+        def transpose(cotangents: Sequence[Any], *operands: Any, call: Call) -> list[jax.Array | None]:
+            linear = {name: x.aval for name, x in call.named(operands).items() if ad.is_undefined_primal(x)}
+            known = {name: x for name, x in call.keywords(operands).items() if name not in linear}
+            given = [_unless_zero(cotangent) for cotangent in cotangents]
+            found = rule(call.policy, known, linear, given) if any(x is not None for x in given) else {}
+            return [found.get(name) for name in call.operand_names]
+
+        ad.primitive_transposes[self._primitive] = transpose
+
+    def define_pruning(self, rule: PruneRule) -> None:
+        """`rule` takes which results are used. It returns the keywords to change, and which results are then left."""
+
+        def prune(used: list[bool], equation: Any) -> tuple[list[bool], Any]:
+            if all(used) or not any(used):
+                return [any(used)] * len(equation.invars), equation if any(used) else None
+            call = equation.params["call"]
+            keywords = call.keywords(equation.invars)
+            changes, left = rule(keywords, used)
+            operands, pruned = self._split(call.policy, keywords | changes)
+            results = list(itertools.compress(equation.outvars, left))
+            needed = [name in pruned.operand_names for name in call.operand_names]
+            return needed, equation.replace(invars=operands, outvars=results, params={"call": pruned})
+
+        jax_internals.register_dce(self._primitive, prune)
+
     def problem(self, avals: Sequence[Any], call: Call) -> P:
-        return self._problem(**call.keywords([describe(aval) for aval in avals]))
+        shapes = self._full_shapes(avals, call)
+        arrays = (Array(shape, x.dtype.name, x.dtype.itemsize) for x, shape in zip(avals, shapes, strict=True))
+        return self._problem(**call.keywords(arrays))
 
     def decide(self, avals: Sequence[Any], call: Call, target: Target) -> Decision:
-        return self._rules.choose(self.problem(avals, call), target, Request(call.implementation, call.options.strict))
+        implementation, options = "xla" if self._always_xla else call.policy.implementation, call.policy.options
+        request = Request(implementation, options.strict, options.deterministic)
+        return self._rules.choose(self.problem(avals, call), target, request)
+
+    def _split(self, policy: Policy, keywords: Keywords) -> tuple[list[Any], Call]:
+        names = tuple(name for name in self._operand_ranks if keywords.get(name) is not None)
+        settings = tuple(sorted(item for item in keywords.items() if item[0] not in self._operand_ranks))
+        return [keywords[name] for name in names], Call(names, settings, policy)
+
+    def _full_shapes(self, operands: Sequence[Any], call: Call) -> list[tuple[int, ...]]:
+        ranked = [(tuple(x.shape), self._operand_ranks[name]) for name, x in call.named(operands).items()]
+        batch_rank = max(len(shape) - rank for shape, rank in ranked)
+        return [padded_shape(shape, max(batch_rank, 0) + rank) for shape, rank in ranked]
 
     def _run_reference(self, call: Call, *operands: jax.Array) -> list[jax.Array]:
-        return self._reference(**call.keywords(operands))
+        return self._reference(**call.keywords(map(jnp.reshape, operands, self._full_shapes(operands, call))))
 
     def _result_types(self, *avals: Any, call: Call) -> list[Any]:
+        for name, aval in call.named(avals).items():  # `vmap` may have added an axis since they were checked.
+            check_shape(name, aval.shape)
         return list(jax.make_jaxpr(functools.partial(self._run_reference, call))(*avals).out_avals)
 
     def _lower(self, platform: str | None, ctx: Any, *operands: Any, call: Call) -> Any:
         others = (name for name in ctx.platforms or ctx.module_context.platforms if name != "cuda")
-        target = target_for(platform or next(others), call.options.target)
+        target = target_for(platform or next(others), call.policy.options.target)
         decision = self.decide(ctx.avals_in, call, target)
         if decision.plan:
             return mlir.lower_fun(functools.partial(run_plan, decision.plan))(ctx, *operands)
-        if decision.is_fallback and target.is_cuda and call.implementation is None:
+        if decision.is_fallback and target.is_cuda and call.policy.implementation is None:
             self._warn_once(describe_reasons(decision.declined))
         return mlir.lower_fun(functools.partial(self._run_reference, call))(ctx, *operands)
 
@@ -111,22 +196,38 @@ class Operation(Generic[P]):
             warnings.warn(f"jaxkern.{self.name} falls back to XLA, where {self._fallback_cost}:{reasons}", stacklevel=1)
 
     def _vmap(
-        self, axis_data: Any, operands: Sequence[jax.Array], axes: Sequence[int | None], *, call: Call
-    ) -> tuple[Sequence[jax.Array], list[int | None]]:
-        if all(axis is None for axis in axes):
-            results = self._primitive.bind(*operands, call=call)
-            return results, [None] * len(results)
-        batched = [x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(operands, axes, strict=True)]
-        results = self._primitive.bind(*batched, call=call)
-        return results, [0] * len(results)
+        self, axis_data: Any, operands: Results, axes: Sequence[int | None], *, call: Call
+    ) -> tuple[Results, list[int | None]]:
+        """The mapped axis becomes the first batch axis, along which the other operands are broadcast."""
+        moved = [x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(operands, axes, strict=True)]
+        mapped = [index for index, axis in enumerate(axes) if axis is not None]
+        slices = [jax.ShapeDtypeStruct(x.shape[index in mapped :], x.dtype) for index, x in enumerate(moved)]
+        shapes = self._full_shapes(slices, call)
+        for index in mapped:
+            moved[index] = moved[index].reshape(len(moved[index]), *shapes[index])
+        results = self._primitive.bind(*moved, call=call)
+        return results, [0 if mapped else None] * len(results)
 
-    def _jvp(self, operands: Sequence[jax.Array], tangents: Sequence[Any], *, call: Call) -> tuple[Any, Any]:
+    def _jvp_of_reference(
+        self, policy: Policy, keywords: Keywords, tangents: Mapping[str, jax.Array]
+    ) -> tuple[Results, Tangents]:
         """The results come from the kernel, and their tangents from the reference."""
-        varied = [index for index, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
 
-        def reference(*values: jax.Array) -> list[jax.Array]:
-            replaced = dict(zip(varied, values, strict=True))
-            return self._run_reference(call, *(replaced.get(index, x) for index, x in enumerate(operands)))
+        def reference(varied: Keywords) -> list[jax.Array]:
+            operands, call = self._split(policy, keywords | varied)
+            return self._run_reference(call, *operands)
 
-        _, result_tangents = jax.jvp(reference, [operands[i] for i in varied], [tangents[i] for i in varied])
-        return self._primitive.bind(*operands, call=call), result_tangents
+        _, changes = jax.jvp(reference, [{name: keywords[name] for name in tangents}], [tangents])
+        return self(policy, **keywords), changes
+
+
+def _unless_zero(tangent: Any) -> jax.Array | None:
+    return None if isinstance(tangent, ad.Zero) or jax.typeof(tangent).dtype == jax.dtypes.float0 else tangent
+
+
+def saveable(primitive: Any, *args: Any, **params: Any) -> bool:
+    """A policy for `jax.checkpoint`: `dots_saveable`, which also saves the results of `gemm` and `attention`.
+
+    Those include what their gradients need, so the backward pass runs no forward kernel again.
+    """
+    return primitive in Operation.by_primitive or jax.checkpoint_policies.dots_saveable(primitive, *args, **params)

@@ -1,0 +1,41 @@
+"""Changes of type and shape that the operations and their derivatives share."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+
+def accumulator_type(*dtypes: Any) -> Any:
+    """The type that holds all of these, and at least float32 where there are floats."""
+    with jax.numpy_dtype_promotion("standard"):
+        widened = [jnp.float32 if jnp.issubdtype(t, jnp.floating) and t.itemsize < 4 else t for t in dtypes]
+        return jnp.result_type(*widened)
+
+
+def widen(array: jax.Array) -> jax.Array:
+    return array.astype(accumulator_type(array.dtype))
+
+
+def padded_shape(shape: tuple[int, ...], rank: int) -> tuple[int, ...]:
+    return (1,) * (rank - len(shape)) + shape
+
+
+def with_rank(array: jax.Array, rank: int) -> jax.Array:
+    return array.reshape(padded_shape(array.shape, rank))
+
+
+def spread(array: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    """Broadcasts and converts. The detour through float32 makes the transpose add up in float32."""
+    if array.shape != shape:
+        array = jnp.broadcast_to(widen(array), shape)
+    return array.astype(dtype)
+
+
+def sum_to(array: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    """The transpose of `spread`."""
+    if not jnp.issubdtype(dtype, jnp.complexfloating):
+        array = array.real
+    if axes := [axis for axis, size in enumerate(padded_shape(shape, array.ndim)) if size != array.shape[axis]]:
+        array = widen(array).sum(axes)
+    return array.reshape(shape).astype(dtype)

@@ -1,0 +1,166 @@
+"""The primitive behind `gemm`. The product is bilinear, so its derivatives are the same primitive in other layouts."""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxkern.dispatch.gemm import GEMM_RULES
+from jaxkern.ops import gemm_reference
+from jaxkern.ops.arguments import named_algorithm
+from jaxkern.ops.arrays import accumulator_type, padded_shape, spread, sum_to, widen
+from jaxkern.ops.primitive import Keywords, Operation, Policy, Results, Tangents
+from jaxkern.plan.problem import MAX_AXIS, Array, GemmProblem
+
+
+def _problem(
+    *,
+    a: Array,
+    b: Array,
+    bias: Array | None = None,
+    residual: Array | None = None,
+    transpose_a: bool,
+    transpose_b: bool,
+    out_dtype: np.dtype[Any],
+    precision: Any,
+    **epilogue: Any,
+) -> GemmProblem:
+    batch = np.broadcast_shapes(*(x.shape[:-2] for x in (a, b, bias, residual) if x))
+    shape = (*batch, a.shape[-1 if transpose_a else -2], b.shape[-2 if transpose_b else -1])
+    out = Array(shape, out_dtype.name, out_dtype.itemsize)
+    algorithm = named_algorithm(precision)
+    return GemmProblem(a, b, bias, residual, out, transpose_a, transpose_b, algorithm=algorithm, **epilogue)
+
+
+GEMM = Operation(GEMM_RULES, {"a": 2, "b": 2, "bias": 2, "residual": 2}, gemm_reference.gemm, _problem)
+
+_NO_ACTIVATION = {"activation": None, "return_preactivation": False}
+
+
+def _jvp(policy: Policy, keywords: Keywords, tangents: Mapping[str, jax.Array]) -> tuple[Results, Tangents]:
+    if not jnp.issubdtype(keywords["out_dtype"], jnp.inexact):
+        return GEMM(policy, **keywords), ()
+    count = 1 + keywords["return_preactivation"]
+    if keywords["activation"] is None and count == 1:
+        (result,) = GEMM(policy, **keywords)
+        return [result], [_affine_tangent(policy, keywords, tangents, result)]
+
+    inner = {name: tangent for name, tangent in tangents.items() if name != "residual"}
+    results = GEMM(policy, **keywords | {"return_preactivation": bool(inner) or count == 2})
+    d_result = d_preactivation = None
+    if inner:
+        d_preactivation = _affine_tangent(policy, keywords, inner, results[1])
+        d_result = _activation_tangent(keywords["activation"], results[1], d_preactivation)
+    if "residual" in tangents:
+        d_residual = spread(tangents["residual"], results[0].shape, results[0].dtype)
+        d_result = d_residual if d_result is None else d_result + d_residual
+    return results[:count], [d_result, d_preactivation][:count]
+
+
+def _affine_tangent(
+    policy: Policy, keywords: Keywords, tangents: Mapping[str, jax.Array], result: jax.Array
+) -> jax.Array:
+    """The tangent of `a @ b + bias + residual`. Each product adds the terms before it in its epilogue."""
+    bias, total = tangents.get("bias"), tangents.get("residual")
+    for name in ("b", "a"):
+        if name in tangents:
+            term = _NO_ACTIVATION | {name: tangents[name], "bias": bias, "residual": total}
+            bias, (total,) = None, GEMM(policy, **keywords | term)
+    return functools.reduce(jnp.add, (spread(x, result.shape, result.dtype) for x in (bias, total) if x is not None))
+
+
+def _activation_tangent(activation: str, preactivation: jax.Array, tangent: jax.Array) -> jax.Array:
+    # Rematerialised, so that reverse mode saves the preactivation and not the float32 values derived from it.
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def apply_slope(preactivation: jax.Array, tangent: jax.Array) -> jax.Array:
+        wide = widen(preactivation)
+        slope: jax.Array = jax.jvp(gemm_reference.ACTIVATIONS[activation], [wide], [jnp.ones_like(wide)])[1]
+        return (slope * widen(tangent)).astype(tangent.dtype)
+
+    result: jax.Array = apply_slope(preactivation, tangent)
+    return result
+
+
+class _Factor(NamedTuple):
+    """One side of a product: an array, and whether it is read transposed."""
+
+    array: jax.Array
+    is_transposed: bool
+
+    def transposed(self) -> "_Factor":
+        return _Factor(self.array, not self.is_transposed)
+
+
+def _transpose(
+    policy: Policy, keywords: Keywords, linear: Mapping[str, Any], cotangents: Tangents
+) -> dict[str, jax.Array]:
+    if {"a", "b"} <= linear.keys() or (keywords["activation"] and linear.keys() != {"residual"}):
+        raise TypeError(f"gemm with activation={keywords['activation']!r} is not linear in {' and '.join(linear)}")
+    if (cotangent := cotangents[0]) is None:
+        return {}
+    found = {name: sum_to(cotangent, x.shape, x.dtype) for name, x in linear.items() if name in ("bias", "residual")}
+    for name, other_name in (("a", "b"), ("b", "a")):
+        if name in linear:
+            aval, other = linear[name], _Factor(keywords[other_name], keywords[f"transpose_{other_name}"])
+            # Along an axis that only the bias or the residual has, the product was broadcast.
+            batch = np.broadcast_shapes(aval.shape[:-2], other.array.shape[:-2])
+            d_product = _Factor(sum_to(cotangent, (*batch, *cotangent.shape[-2:]), aval.dtype), False)
+            left, right = (d_product, other.transposed()) if name == "a" else (other.transposed(), d_product)
+            if keywords[f"transpose_{name}"]:
+                left, right = right.transposed(), left.transposed()
+            found[name] = _summed_product(policy, left, right, aval, keywords["precision"])
+    return found
+
+
+def _summed_product(policy: Policy, left: _Factor, right: _Factor, aval: Any, precision: Any) -> jax.Array:
+    """`left @ right`, summed over the batch axes along which `aval` is broadcast."""
+    left, right = _fold_into_contraction(left, right, aval.shape[:-2])
+    batch = np.broadcast_shapes(left.array.shape[:-2], right.array.shape[:-2])
+    is_summed = math.prod(batch) != math.prod(aval.shape[:-2])
+    (product,) = GEMM(
+        policy,
+        a=left.array,
+        b=right.array,
+        transpose_a=left.is_transposed,
+        transpose_b=right.is_transposed,
+        out_dtype=accumulator_type(aval.dtype) if is_summed else aval.dtype,
+        precision=precision,
+        **_NO_ACTIVATION,
+    )
+    return sum_to(product, aval.shape, aval.dtype)
+
+
+def _fold_into_contraction(left: _Factor, right: _Factor, kept: tuple[int, ...]) -> tuple[_Factor, _Factor]:
+    """Makes further terms of the contraction out of the last batch axes, as far as `kept` has size 1 along them.
+
+    That is a mere reshape if both arrays have the contraction down their rows. A vector can be read either way.
+    """
+    batch = np.broadcast_shapes(left.array.shape[:-2], right.array.shape[:-2])
+    sizes = padded_shape(kept, len(batch))
+    first = max((axis + 1 for axis, size in enumerate(sizes) if size != 1), default=0)
+    folded = math.prod(batch[first:])
+    depth = folded * left.array.shape[-2 if left.is_transposed else -1]
+    sides = (left.transposed(), right)  # Each is now `[k, width]` as it is read.
+    if folded == 1 or depth > MAX_AXIS or any(x.is_transposed and 1 not in x.array.shape[-2:] for x in sides):
+        return left, right
+
+    def fold(side: _Factor) -> jax.Array:
+        outer = padded_shape(side.array.shape[:-2], len(batch))[:first]
+        width = side.array.shape[-2 if side.is_transposed else -1]
+        return side.array.reshape(*outer, *[1] * (len(batch) - first), depth, width)
+
+    return _Factor(fold(sides[0]), True), _Factor(fold(sides[1]), False)
+
+
+def _prune(keywords: Keywords, used: Sequence[bool]) -> tuple[Keywords, Sequence[bool]]:
+    """The preactivation on its own is the result of a shorter epilogue."""
+    return {"return_preactivation": False} if used[0] else _NO_ACTIVATION | {"residual": None}, used
+
+
+GEMM.define_jvp(_jvp)
+GEMM.define_transpose(_transpose)
+GEMM.define_pruning(_prune)
