@@ -2,6 +2,7 @@
 //
 // Cooperative: the warpgroups split each tile's rows. Ping-pong: they take whole tiles in turn, so that one's
 // epilogue runs under the other's main loop. In a cluster, two CTAs share one operand and load half of it each.
+// With k split into parts, each part is a further batch of results, which sum_parts.cu adds up.
 #include "gemm_epilogue.cuh"
 #include "plan.cuh"
 #include "raster.cuh"
@@ -11,7 +12,7 @@ constexpr int CONSUMERS = 2;
 constexpr int CLUSTER = Plan::cluster_rows * Plan::cluster_columns;
 constexpr int STEP_DEPTH = PANEL_COLUMNS;
 constexpr u32 TILES_PER_BATCH = Plan::Raster::rows * Plan::Raster::columns;
-constexpr u32 TILES = Plan::batch * TILES_PER_BATCH;
+constexpr u32 TILES = Plan::parts * Plan::batch * TILES_PER_BATCH;
 constexpr u32 CLUSTERS = Plan::ctas / CLUSTER;
 
 using Operands = Ring<Plan::Operands, CLUSTER>;
@@ -44,7 +45,8 @@ DEVICE void produce(const TensorMap& a, const TensorMap& b) {
   Operands ring;
   for (u32 tile = blockIdx.x / CLUSTER; tile < TILES; tile += CLUSTERS) {
     const Origin at = locate(tile);
-    NO_UNROLL for (u32 step = 0; step < Plan::steps; ++step, ring.advance()) {
+    const u32 first_step = at.batch / Plan::batch % Plan::parts * Plan::steps;
+    NO_UNROLL for (u32 step = first_step; step < first_step + Plan::steps; ++step, ring.advance()) {
       ring.wait_empty();
       ring.full().arrive_expecting(Plan::Operands::stage_bytes);
       load_operand<Plan::A>(a, ring, at.batch, at.row, step * STEP_DEPTH);
@@ -106,16 +108,13 @@ DEVICE void consume(Output::Arrays arrays, u32 warp) {
 
 extern "C" __global__ void __launch_bounds__(Plan::threads, 1)
     KERNEL_NAME(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b,
-                const __grid_constant__ TensorMap out_map, const __grid_constant__ TensorMap residual_map, Plan::Output* out,
-                const Plan::Bias::Element* __restrict__ bias, const Plan::Residual::Element* __restrict__ residual) {
+                const __grid_constant__ TensorMap out_map, Plan::Output* out,
+                const __grid_constant__ TensorMap preactivation_map, Plan::Output* preactivation,
+                const __grid_constant__ TensorMap residual_map, const Plan::Bias::Element* __restrict__ bias,
+                const Plan::Residual::Element* __restrict__ residual) {
   constexpr u32 PRODUCER_WARP = 4 * CONSUMERS;
   const u32 warp = warp_index();
-  if (warp == PRODUCER_WARP && elect_one()) {
-    tma::prefetch_map(a);
-    tma::prefetch_map(b);
-    if (Plan::aligned_output) tma::prefetch_map(out_map);
-    if (Plan::staged_residual) tma::prefetch_map(residual_map);
-  }
+  if (warp == PRODUCER_WARP && elect_one()) tma::prefetch_maps(a, b, out_map);
   if (warp == 0 && elect_one()) {
     Operands::init(Plan::pingpong ? 1 : CONSUMERS);
     Output::init(PRODUCER_WARP);
@@ -127,6 +126,6 @@ extern "C" __global__ void __launch_bounds__(Plan::threads, 1)
     if (warp == PRODUCER_WARP && elect_one()) produce(a, b);
   } else {
     claim_registers<Plan::consumer_registers>();
-    consume({out_map, residual_map, out, bias, residual}, warp);
+    consume({{out_map, out}, {preactivation_map, preactivation}, residual_map, bias, residual}, warp);
   }
 }

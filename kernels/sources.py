@@ -46,29 +46,33 @@ def _declare(name: str, value: Constant) -> Iterator[str]:
 
 
 def _wgmma_instruction(element: str, columns: int) -> str:
-    """Both forms of one product: A by descriptor, and A in four registers."""
+    """One product's forms: A by descriptor, the same without reading the accumulator, and A in four registers."""
     count = columns // 2
     ptx_type = _PTX_TYPES[element]
     accumulator = ", ".join(f"%{i}" for i in range(count))
     outputs = ", ".join(f'"+f"(d[{i}])' for i in range(count))
-    accumulate, b, transpose_b, *a = (f"%{count + i}" for i in range(7))
-    head = (
-        f"{{.reg .pred accumulate; setp.ne.b32 accumulate, {accumulate}, 0; "
-        f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{ptx_type}.{ptx_type} {{{accumulator}}}"
+    accumulate, high, b_base, b_offset, transpose_b, *a = (f"%{count + i}" for i in range(9))
+
+    def form(name: str, a_parameter: str, a_inputs: str, outputs: str, *, a_in_registers: bool = False) -> str:
+        lines = [
+            f".reg .pred accumulate; setp.ne.b32 accumulate, {accumulate}, 0; .reg .b32 low; .reg .b64 a, b;",
+            f"add.u32 low, {b_base}, {b_offset}; mov.b64 b, {{low, {high}}};",
+            "" if a_in_registers else f"add.u32 low, {a[0]}, {a[1]}; mov.b64 a, {{low, {high}}};",
+            f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{ptx_type}.{ptx_type} {{{accumulator}}},",
+            f"{{{', '.join(a)}}}, b, accumulate, 1, 1," if a_in_registers else f"a, b, accumulate, 1, 1, {a[2]},",
+            f"{transpose_b};",
+        ]
+        return f"""
+  template <{"" if a_in_registers else "int TRANSPOSE_A, "}int TRANSPOSE_B>
+  static DEVICE void {name}(float (&d)[{count}], {a_parameter}, Descriptor b, bool accumulate) {{
+    asm volatile("{{{" ".join(lines)}}}" : {outputs}
+        : "r"(int(accumulate)), "n"(Descriptor::HIGH), "r"(b.base), "r"(b.offset), "n"(TRANSPOSE_B), {a_inputs});
+  }}"""
+
+    by_descriptor = ("Descriptor a", '"r"(a.base), "r"(a.offset), "n"(TRANSPOSE_A)')
+    forms = (
+        form("issue", *by_descriptor, outputs),
+        form("overwrite", *by_descriptor, outputs.replace("+f", "=f")),
+        form("issue", "const u32* a", ", ".join(f'"r"(a[{i}])' for i in range(4)), outputs, a_in_registers=True),
     )
-    inputs = '"r"(int(accumulate)), "l"(b), "n"(TRANSPOSE_B)'
-    return f"""
-template <>
-struct Instruction<{element}, {columns}> {{
-  template <int TRANSPOSE_A, int TRANSPOSE_B>
-  static DEVICE void issue(float (&d)[{count}], u64 a, u64 b, bool accumulate) {{
-    asm volatile("{head}, {a[0]}, {b}, accumulate, 1, 1, {a[1]}, {transpose_b};}}"
-                 : {outputs} : {inputs}, "l"(a), "n"(TRANSPOSE_A));
-  }}
-  template <int TRANSPOSE_B>
-  static DEVICE void issue(float (&d)[{count}], const u32* a, u64 b, bool accumulate) {{
-    asm volatile("{head}, {{{", ".join(a)}}}, {b}, accumulate, 1, 1, {transpose_b};}}"
-                 : {outputs} : {inputs}, "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
-  }}
-}};
-"""
+    return f"template <>\nstruct Instruction<{element}, {columns}> {{{''.join(forms)}\n}};\n"

@@ -16,7 +16,7 @@ from jaxkern.plan.launch import Kernel
 _logger = logging.getLogger("jaxkern.compile")
 
 # On a hit in NVRTC's own cache the log is missing, and spills would go unseen.
-_FLAGS = ("--std=c++17", "--ptxas-options=-v", "--no-cache")
+_FLAGS = ("--std=c++17", "--device-as-default-execution-space", "--ptxas-options=-v", "--no-cache")
 
 
 @dataclass(frozen=True)

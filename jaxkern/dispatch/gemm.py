@@ -4,7 +4,7 @@ import functools
 
 from jaxkern.dispatch.hopper import check_hopper
 from jaxkern.dispatch.rules import Request, Rule, Rules, Verdict
-from jaxkern.plan.gemm_cost import best_tile, estimate_cycles
+from jaxkern.plan.gemm_cost import FORMS, best_tiles
 from jaxkern.plan.gemm_sm90 import GemmTile, cluster_tiles, fold_batch, plan_gemm
 from jaxkern.plan.hopper import FLOAT_TYPES
 from jaxkern.plan.plan import Declined
@@ -23,19 +23,18 @@ def _check_support(problem: GemmProblem, target: Target) -> Declined | None:
     return None
 
 
-def _sm90(problem: GemmProblem, target: Target, request: Request, *, pingpong: bool) -> Verdict:
+def _sm90(problem: GemmProblem, target: Target, request: Request, *, form: str) -> Verdict:
+    """Takes the problem if this form's best tile is the fastest of all."""
     if declined := _check_support(problem, target):
         return declined
-    tile = best_tile(problem, target, pingpong)
-    if not pingpong:
-        rival = best_tile(problem, target, pingpong=True)
-        if estimate_cycles(problem, target, rival) < estimate_cycles(problem, target, tile):
-            return Declined(f"{rival} is estimated faster than {tile}")
-    return plan_gemm(problem, target, tile)
+    tiles = best_tiles(problem, target)
+    if form not in tiles:
+        return Declined("k is too short to split, or the tiles already fill the SMs")
+    if (fastest := next(iter(tiles.values()))) != tiles[form]:
+        return Declined(f"its best is {tiles[form]}, but {fastest} is estimated faster")
+    return plan_gemm(problem, target, fastest)
 
 
 GEMM_RULES: Rules[GemmProblem] = Rules(
-    "gemm",
-    Rule("sm90_cooperative", "cuda", functools.partial(_sm90, pingpong=False)),
-    Rule("sm90_pingpong", "cuda", functools.partial(_sm90, pingpong=True)),
+    "gemm", *(Rule(f"sm90_{form}", "cuda", functools.partial(_sm90, form=form)) for form in FORMS)
 )

@@ -7,13 +7,15 @@ from jaxkern.plan import hopper
 from jaxkern.plan.arena import Arena
 from jaxkern.plan.arithmetic import ceil_div, round_up
 from jaxkern.plan.hopper import MMA_ROWS, PANEL_COLUMNS, PANEL_ROW_BYTES, TMA_ALIGNMENT, WARP_ROWS
-from jaxkern.plan.launch import Constants, Kernel, Launch, Pointer, Symbol, TensorMap
+from jaxkern.plan.launch import Constant, Constants, Kernel, Launch, Symbol, TensorMap
 from jaxkern.plan.order import even_grid, raster_band
-from jaxkern.plan.plan import Declined, Plan, overflow
+from jaxkern.plan.plan import Buffer, Declined, Plan, PlanBuilder, overflow
 from jaxkern.plan.problem import MAX_AXIS, Array, GemmProblem, broadcast_terms
+from jaxkern.plan.sum_parts import Epilogue, parts_array, sum_parts
 from jaxkern.plan.target import Target
 
 CONSUMERS = 2
+_THREADS = (CONSUMERS + 1) * hopper.WARPGROUP_THREADS
 STEP_DEPTH = PANEL_COLUMNS
 MIN_STAGES, MAX_STAGES = 3, 8
 MAX_ACCUMULATORS = 208  # For each thread, of the 240 registers that it can have.
@@ -22,12 +24,16 @@ _MAX_ACCUMULATORS_TO_DEFER = 128  # The rounded tile takes half as many register
 
 @dataclass(frozen=True)
 class GemmTile:
-    """A CTA's tile. `cluster` counts CTAs down the rows, which share B, and along the columns, which share A."""
+    """A CTA's tile. `cluster` counts CTAs down the rows, which share B, and along the columns, which share A.
+
+    With `parts`, that many CTAs each take a share of k, and a second launch adds up their float32 results.
+    """
 
     rows: int
     columns: int
     pingpong: bool = False
     cluster: tuple[int, int] = (1, 1)
+    parts: int = 1
 
     @property
     def row_blocks(self) -> int:
@@ -49,7 +55,8 @@ class GemmTile:
 
     def __str__(self) -> str:
         cluster = ", cluster {} x {}".format(*self.cluster) if self.ctas > 1 else ""
-        return f"{self.rows} x {self.columns} {'ping-pong' if self.pingpong else 'cooperative'}{cluster}"
+        parts = f", k in {self.parts} parts" if self.parts > 1 else ""
+        return f"{self.rows} x {self.columns} {'ping-pong' if self.pingpong else 'cooperative'}{cluster}{parts}"
 
 
 @dataclass(frozen=True)
@@ -84,9 +91,8 @@ class _Operand:
     def bytes(self) -> int:
         return self.panels * self.panel_rows * PANEL_ROW_BYTES
 
-    def tensor_map(self, buffer: int, array: Array) -> TensorMap:
-        extents = (math.prod(array.shape[:-2]), *array.shape[-2:])
-        return hopper.dense_map(buffer, array.itemsize, extents, (1, self.box_rows, PANEL_COLUMNS), row_padding(array))
+    def tensor_map(self, buffer: Buffer) -> TensorMap:
+        return hopper.dense_map(buffer, (self.box_rows, PANEL_COLUMNS), row_padding(buffer.array))
 
     def constants(self, offset: int, batch: tuple[int, ...]) -> Constants:
         return Constants.of(
@@ -141,7 +147,11 @@ def raster(problem: GemmProblem, tile: GemmTile) -> tuple[int, int]:
 
 
 def cluster_tiles(problem: GemmProblem, tile: GemmTile) -> int:
-    return math.prod(problem.batch) * math.prod(raster(problem, tile))
+    return tile.parts * math.prod(problem.batch) * math.prod(raster(problem, tile))
+
+
+def steps(problem: GemmProblem, tile: GemmTile) -> int:
+    return ceil_div(problem.k, STEP_DEPTH * tile.parts)
 
 
 def operands(problem: GemmProblem, tile: GemmTile) -> tuple[_Operand, _Operand]:
@@ -155,9 +165,11 @@ def defers_store(problem: GemmProblem, tile: GemmTile) -> bool:
     """Whether a finished tile waits in registers, to be stored a panel a step under the next tile's products."""
     return (
         not tile.pingpong
+        and tile.parts == 1
         and problem.out.itemsize == 2
+        and not problem.return_preactivation
         and tile.accumulators <= _MAX_ACCUMULATORS_TO_DEFER
-        and ceil_div(problem.k, STEP_DEPTH) >= tile.panels
+        and steps(problem, tile) >= tile.panels
     )
 
 
@@ -169,12 +181,12 @@ def stages_residual(problem: GemmProblem, tile: GemmTile) -> bool:
         and problem.residual.itemsize == 2
         and row_padding(problem.residual) == 0
         and defers_store(problem, tile)
-        and ceil_div(problem.k, STEP_DEPTH) >= 2 * tile.panels
+        and steps(problem, tile) >= 2 * tile.panels
     )
 
 
 def default_schedule(problem: GemmProblem, target: Target, tile: GemmTile) -> GemmSchedule:
-    a_bytes, b_bytes = (extent * problem.k * problem.a.itemsize for extent in (problem.m, problem.n))
+    a_bytes, b_bytes = (extent * problem.k // tile.parts * problem.a.itemsize for extent in (problem.m, problem.n))
     band = raster_band(ceil_div(problem.m, tile.rows), a_bytes, b_bytes, target.l2_partition_bytes)
     tiles, slots = cluster_tiles(problem, tile), target.sm_count // tile.ctas
     # Ping-pong and narrow tiles are chosen where memory or latency binds, and there every SM's loads count.
@@ -194,21 +206,10 @@ def lay_out(problem: GemmProblem, target: Target, tile: GemmTile) -> tuple[hoppe
     return ring, staging, arena
 
 
-def _panel_map(buffer: int, array: Array) -> TensorMap:
-    extents = (math.prod(array.shape[:-2]), *array.shape[-2:])
-    return hopper.dense_map(buffer, array.itemsize, extents, (1, WARP_ROWS, PANEL_ROW_BYTES // array.itemsize))
-
-
-def _addend(array: Array | None, batch: tuple[int, ...]) -> Constants:
-    *own_batch, rows, columns = array.shape if array else (1,) * (len(batch) + 2)
-    return Constants.of(
-        present=array is not None,
-        Element=Symbol(array.dtype if array else "float32"),
-        batch=broadcast_terms(own_batch, batch),
-        batch_stride=rows * columns,
-        row_stride=columns if rows > 1 else 0,
-        column_stride=int(columns > 1),
-    )
+def _panel_map(buffer: Buffer | None) -> TensorMap | None:
+    if buffer is None or row_padding(buffer.array):
+        return None
+    return hopper.dense_map(buffer, (WARP_ROWS, PANEL_ROW_BYTES // buffer.array.itemsize))
 
 
 def _name(problem: GemmProblem, tile: GemmTile) -> str:
@@ -226,70 +227,71 @@ def plan_gemm(
     if declined := overflow(arena, target.shared_bytes):
         return declined
     schedule = schedule or default_schedule(problem, target, tile)
-    a, b = operands(problem, tile)
-    rows, columns = raster(problem, tile)
-    batch = math.prod(problem.batch)
-    deferred_store, staged_residual = defers_store(problem, tile), stages_residual(problem, tile)
-    aligned_output = row_padding(problem.out) == 0
-    live_values = tile.accumulators * 3 // 2 if deferred_store else tile.accumulators
-    producer_registers, consumer_registers = hopper.register_split(CONSUMERS, live_values)
-    threads = (CONSUMERS + 1) * hopper.WARPGROUP_THREADS
 
+    builder = PlanBuilder()
+    a, b = builder.operand(problem.a), builder.operand(problem.b)
+    bias, residual = (array and builder.operand(array) for array in (problem.bias, problem.residual))
+    out = builder.result(original.out).viewed_as(problem.out.shape)
+    preactivation = builder.result(original.out).viewed_as(problem.out.shape) if problem.return_preactivation else None
+    final = epilogue = Epilogue(out, preactivation, bias, residual, problem.activation)
+    if tile.parts > 1:
+        epilogue = Epilogue(builder.scratch(parts_array(tile.parts, problem.out)))
+
+    a_layout, b_layout = operands(problem, tile)
     constants = Constants.of(
-        Element=Symbol(problem.a.dtype),
-        Output=Symbol(problem.out.dtype),
-        Activation=Symbol(f"activation::{problem.activation or 'identity'}"),
-        batch=batch,
-        m=problem.m,
-        n=problem.n,
-        steps=ceil_div(problem.k, STEP_DEPTH),
-        tile_rows=tile.rows,
-        tile_columns=tile.columns,
-        row_blocks=tile.row_blocks,
-        cluster_rows=tile.cluster[0],
-        cluster_columns=tile.cluster[1],
-        pingpong=tile.pingpong,
-        deferred_store=deferred_store,
-        staged_residual=staged_residual,
-        overlapped_steps=tile.panels * (deferred_store + staged_residual),
-        aligned_output=aligned_output,
-        ragged_columns=problem.n % (tile.columns * tile.cluster[1]) > 0,
-        ctas=schedule.ctas,
-        threads=threads,
-        producer_registers=producer_registers,
-        consumer_registers=consumer_registers,
-        Raster=Constants.of(rows=rows, columns=columns, band=min(rows, ceil_div(schedule.band, tile.cluster[0]))),
+        **_tile_constants(problem, tile, schedule),
+        **epilogue.constants(),
+        aligned_output=row_padding(epilogue.out.array) == 0,
         Operands=ring.constants(arena),
         Staging=staging.constants(arena),
-        A=a.constants(0, broadcast_terms(problem.a.shape[:-2], problem.batch)),
-        B=b.constants(a.bytes, broadcast_terms(problem.b.shape[:-2], problem.batch)),
-        Bias=_addend(problem.bias, problem.batch),
-        Residual=_addend(problem.residual, problem.batch),
+        A=a_layout.constants(0, broadcast_terms(problem.a.shape[:-2], problem.batch)),
+        B=b_layout.constants(a_layout.bytes, broadcast_terms(problem.b.shape[:-2], problem.batch)),
     )
+    a_map = a_layout.tensor_map(a)  # It also fills the places of maps that the kernel does not use.
+    parameters = (
+        a_map,
+        b_layout.tensor_map(b),
+        _panel_map(epilogue.out) or a_map,
+        hopper.pointer(epilogue.out),
+        _panel_map(epilogue.preactivation) or a_map,
+        hopper.pointer(epilogue.preactivation),
+        _panel_map(residual if stages_residual(problem, tile) else None) or a_map,
+        hopper.pointer(epilogue.bias),
+        hopper.pointer(epilogue.residual),
+    )
+    kernel = Kernel(_name(problem, tile), "gemm_sm90.cu", hopper.ARCH, constants, mma_widths=(tile.columns,))
+    builder.launch(Launch(kernel, (schedule.ctas, 1, 1), _THREADS, arena.size, parameters, tile.ctas), arena)
+    if tile.parts > 1:
+        builder.launch(sum_parts(epilogue.out, final))
 
-    bias, residual, out = hopper.number_buffers(problem.bias, problem.residual, problem.out, first=2)
-    assert out is not None
-    a_map = a.tensor_map(0, problem.a)
-    # Where TMA is not used, any valid map will fill the parameter.
-    out_map = _panel_map(out, problem.out) if aligned_output else a_map
-    residual_map = _panel_map(residual, problem.residual) if residual and problem.residual and staged_residual else a_map
-    launch = Launch(
-        Kernel(_name(problem, tile), "gemm_sm90.cu", hopper.ARCH, constants, mma_widths=(tile.columns,)),
-        grid=(schedule.ctas, 1, 1),
-        threads=threads,
-        shared_bytes=arena.size,
-        cluster=tile.ctas,
-        parameters=(
-            a_map,
-            b.tensor_map(1, problem.b),
-            out_map,
-            residual_map,
-            Pointer(out),
-            hopper.optional_pointer(bias),
-            hopper.optional_pointer(residual),
-        ),
-    )
-    paddings = {index: padding for index, array in enumerate((problem.a, problem.b)) if (padding := row_padding(array))}
+    paddings = {buffer.number: padding for buffer in (a, b) if (padding := row_padding(buffer.array))}
     summary = f"{tile}, {ring.stages} stages, bands of {schedule.band} tile rows"
-    summary += "".join(f", rows of {'ab'[index]} padded by a copy" for index in paddings)
-    return Plan(summary, (launch,), (arena,), (original.out,), paddings=paddings)
+    return builder.build(summary + "".join(f", rows of {'ab'[i]} padded by a copy" for i in paddings), paddings)
+
+
+def _tile_constants(problem: GemmProblem, tile: GemmTile, schedule: GemmSchedule) -> dict[str, Constant]:
+    rows, columns = raster(problem, tile)
+    deferred_store, staged_residual = defers_store(problem, tile), stages_residual(problem, tile)
+    live_values = tile.accumulators * 3 // 2 if deferred_store else tile.accumulators
+    producer_registers, consumer_registers = hopper.register_split(CONSUMERS, live_values)
+    return {
+        "Element": Symbol(problem.a.dtype),
+        "batch": math.prod(problem.batch),
+        "parts": tile.parts,
+        "steps": steps(problem, tile),
+        "tile_rows": tile.rows,
+        "tile_columns": tile.columns,
+        "row_blocks": tile.row_blocks,
+        "cluster_rows": tile.cluster[0],
+        "cluster_columns": tile.cluster[1],
+        "pingpong": tile.pingpong,
+        "deferred_store": deferred_store,
+        "staged_residual": staged_residual,
+        "overlapped_steps": tile.panels * (deferred_store + staged_residual),
+        "ragged_columns": problem.n % (tile.columns * tile.cluster[1]) > 0,
+        "ctas": schedule.ctas,
+        "threads": _THREADS,
+        "producer_registers": producer_registers,
+        "consumer_registers": consumer_registers,
+        "Raster": Constants.of(rows=rows, columns=columns, band=min(rows, ceil_div(schedule.band, tile.cluster[0]))),
+    }

@@ -1,10 +1,11 @@
 """Hopper's fixed sizes, and the planning side of the structures that its kernels share."""
 
-import itertools
+import math
 from dataclasses import dataclass
 
 from jaxkern.plan.arena import Arena, Region
 from jaxkern.plan.launch import Constants, Parameter, Pointer, Scalar, TensorMap
+from jaxkern.plan.plan import Buffer
 
 ARCH = "sm_90a"
 ELEMENT_TYPES = ("bfloat16", "float16")
@@ -16,6 +17,7 @@ WARP_ROWS = 16
 MMA_DEPTH = 16
 MAX_MMA_COLUMNS = 256
 FLOPS_PER_CYCLE = 4096  # Of one SM, on 16-bit operands.
+LAUNCH_CYCLES = 4000  # What one more small kernel costs.
 
 TMA_ALIGNMENT = 16  # Bytes, of every row that TMA addresses.
 PANEL_ROW_BYTES = 128
@@ -37,41 +39,40 @@ def register_split(consumers: int, live_values: int) -> tuple[int, int]:
     return (24, 240) if live_values >= 192 else (40, 232)
 
 
-def dense_map(buffer: int, itemsize: int, extents: tuple[int, ...], box: tuple[int, ...], padding: int = 0) -> TensorMap:
-    """A map of a row-major array whose rows are followed by `padding` elements that no one reads."""
+def dense_map(buffer: Buffer, box: tuple[int, ...], padding: int = 0) -> TensorMap:
+    """A map whose box covers an array's last axes. The others become one, and `padding` elements follow each row."""
+    shape, itemsize = buffer.array.shape, buffer.array.itemsize
+    extents = (math.prod(shape[: -len(box)]), *shape[-len(box) :])
     strides = [(extents[-1] + padding) * itemsize]
     for extent in reversed(extents[1:-1]):
         strides.insert(0, strides[0] * extent)
-    return TensorMap(buffer, itemsize, extents, tuple(strides), box)
+    return TensorMap(buffer.number, itemsize, extents, tuple(strides), (1, *box))
 
 
-def number_buffers(*arrays: object, first: int) -> list[int | None]:
-    """Numbers from `first` on for the arrays that a call has, and `None` for those that it lacks."""
-    numbers = itertools.count(first)
-    return [None if array is None else next(numbers) for array in arrays]
-
-
-def optional_pointer(buffer: int | None) -> Parameter:
-    return Scalar(0) if buffer is None else Pointer(buffer)
+def pointer(buffer: Buffer | None) -> Parameter:
+    return Scalar(0) if buffer is None else Pointer(buffer.number)
 
 
 @dataclass(frozen=True)
 class Ring:
-    """Stages of operands, with a pair of barriers each. See `ring.cuh`."""
+    """Stages of operands, with a pair of barriers each. See `ring.cuh`. One of no stages takes no memory."""
 
     name: str
     stages: int
     stage_bytes: int
+    alignment: int = _SWIZZLE_PERIOD
 
     def regions(self) -> tuple[Region, ...]:
+        if not self.stages:
+            return ()
         return (
-            Region(self.name, self.stages * self.stage_bytes, _SWIZZLE_PERIOD),
+            Region(self.name, self.stages * self.stage_bytes, self.alignment),
             Region(f"{self.name} full", self.stages * _BARRIER_BYTES, _BARRIER_BYTES),
             Region(f"{self.name} empty", self.stages * _BARRIER_BYTES, _BARRIER_BYTES),
         )
 
     def constants(self, arena: Arena) -> Constants:
-        data, full, empty = (arena.offset(region.name) for region in self.regions())
+        data, full, empty = [arena.offset(region.name) for region in self.regions()] or (0, 0, 0)
         return Constants.of(stages=self.stages, stage_bytes=self.stage_bytes, data=data, full=full, empty=empty)
 
 

@@ -1,10 +1,10 @@
 """The two answers that a planner can give."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from jaxkern.plan.arena import Arena
-from jaxkern.plan.launch import Launch, Step
+from jaxkern.plan.launch import Clear, Launch, Step
 from jaxkern.plan.problem import Array
 
 
@@ -12,8 +12,8 @@ from jaxkern.plan.problem import Array
 class Plan:
     """One custom call. Its buffers are numbered in this order: the operands, `tables`, `results`, `scratch`.
 
-    `tables` are constant int32 arrays. `paddings` gives, for an operand's index, the zeros that are appended to its last
-    axis before the call. `arenas` has one entry for each launch.
+    `tables` are constant int32 arrays. `paddings` gives, for an operand's index, the zeros that are appended to its
+    last axis before the call. `arenas` has one entry for each launch.
     """
 
     summary: str
@@ -38,3 +38,66 @@ def overflow(arena: Arena, limit: int) -> Declined | None:
     if arena.size <= limit:
         return None
     return Declined(f"needs {arena.size} bytes of shared memory, and a CTA has {limit}:\n{arena}")
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """An array of a call, and its number there."""
+
+    number: int
+    array: Array
+
+    def viewed_as(self, shape: tuple[int, ...]) -> "Buffer":
+        return Buffer(self.number, replace(self.array, shape=shape))
+
+
+class PlanBuilder:
+    """Numbers a call's buffers as they are declared, which must be in the order of `Plan`, and gathers its steps."""
+
+    def __init__(self) -> None:
+        self._operands = 0
+        self._tables: list[tuple[int, ...]] = []
+        self._results: list[Array] = []
+        self._scratch: list[Array] = []
+        self._steps: list[Step] = []
+        self._arenas: list[Arena] = []
+
+    def operand(self, array: Array) -> Buffer:
+        assert not (self._tables or self._results or self._scratch)
+        self._operands += 1
+        return self._newest(array)
+
+    def table(self, values: tuple[int, ...]) -> Buffer:
+        assert not (self._results or self._scratch)
+        self._tables.append(values)
+        return self._newest(Array((len(values),), "int32", 4))
+
+    def result(self, array: Array) -> Buffer:
+        assert not self._scratch
+        self._results.append(array)
+        return self._newest(array)
+
+    def scratch(self, array: Array, *, cleared: bool = False) -> Buffer:
+        self._scratch.append(array)
+        buffer = self._newest(array)
+        if cleared:
+            self._steps.append(Clear(buffer.number, array.bytes))
+        return buffer
+
+    def launch(self, launch: Launch, arena: Arena | None = None) -> None:
+        self._steps.append(launch)
+        self._arenas.append(arena or Arena(()))
+
+    def build(self, summary: str, paddings: Mapping[int, int] | None = None) -> Plan:
+        return Plan(
+            summary,
+            steps=tuple(self._steps),
+            arenas=tuple(self._arenas),
+            results=tuple(self._results),
+            scratch=tuple(self._scratch),
+            tables=tuple(self._tables),
+            paddings=paddings or {},
+        )
+
+    def _newest(self, array: Array) -> Buffer:
+        return Buffer(self._operands + len(self._tables) + len(self._results) + len(self._scratch) - 1, array)

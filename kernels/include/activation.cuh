@@ -4,8 +4,6 @@
 
 namespace activation {
 
-constexpr float LOG2_E = 1.4426950408889634f;
-
 struct identity {
   static DEVICE float of(float x) { return x; }
 };

@@ -27,6 +27,7 @@ constexpr bool is_same<A, A> = true;
 constexpr u32 ALL_LANES = ~0u;
 constexpr int WARP_THREADS = 32;
 constexpr int WARPGROUP_THREADS = 128;
+constexpr float LOG2_E = 1.4426950408889634f;
 
 DEVICE float minus_infinity() { return __int_as_float(0xff800000); }
 
@@ -65,6 +66,15 @@ DEVICE u32 pack(float low, float high) {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
   }
   return word;
+}
+
+template <class T>
+DEVICE T narrow(float x) {
+  if constexpr (sizeof(T) == 2) {
+    return {u16(pack<T>(x, 0))};
+  } else {
+    return x;
+  }
 }
 
 DEVICE float widen(float x) { return x; }

@@ -8,14 +8,16 @@ template <class Layout, int CLUSTER = 1>
 class Ring {
  public:
   static DEVICE void init(u32 consumer_groups) {
-    UNROLL for (u32 stage = 0; stage < Layout::stages; ++stage) {
+    UNROLL for (int stage = 0; stage < Layout::stages; ++stage) {
       full(stage).init(1);
       empty(stage).init(consumer_groups * CLUSTER);
     }
   }
 
   DEVICE u32 stage() const { return stage_; }
-  DEVICE u32 data() const { return arena(Layout::data) + stage_ * Layout::stage_bytes; }
+  DEVICE u32 stage_before() const { return (stage_ == 0 ? Layout::stages : stage_) - 1; }
+  static DEVICE u32 data(u32 stage) { return arena(Layout::data) + stage * Layout::stage_bytes; }
+  DEVICE u32 data() const { return data(stage_); }
   DEVICE Barrier full() const { return full(stage_); }
 
   // The opposite parity passes at once on the first lap, when nothing has been released yet.

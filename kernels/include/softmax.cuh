@@ -5,7 +5,7 @@
 // Works in base 2, so the scale, log2(e) and the shift fold into the one multiply-add before each exponential.
 template <class Plan>
 class OnlineSoftmax {
-  using Scores = Fragment<Plan::block_keys>;
+  using Scores = Fragment<Plan::block_columns>;
 
   // A row's shift follows its maximum only when that has grown by more than this. Weights then stay under 2^8, which
   // float16 holds, and most blocks leave the output unscaled.
@@ -16,7 +16,7 @@ class OnlineSoftmax {
     float shift, sum;
 
     DEVICE bool saw_no_key() const { return shift == minus_infinity() && sum == 0; }
-    DEVICE float log_sum_exp() const { return (shift + __log2f(sum)) * 0.6931471805599453f; }
+    DEVICE float log_sum_exp() const { return (shift + __log2f(sum)) * (1 / LOG2_E); }
   };
 
   // Turns scores into unnormalised weights, in place. FIRST starts new rows.

@@ -22,7 +22,11 @@ struct Corner4 {
 
 namespace tma {
 
-DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+template <class... More>
+DEVICE void prefetch_maps(const TensorMap& map, const More&... more) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+  if constexpr (sizeof...(more) > 0) prefetch_maps(more...);
+}
 
 // With CTAS > 1 the box lands at the same address, and credits the same barrier, in every CTA of the cluster.
 template <int CTAS = 1>

@@ -14,6 +14,7 @@ struct Fragment {
   float values[COLUMNS / 2];
 
   DEVICE float& at(int half, int pair, int neighbour) { return values[4 * pair + 2 * half + neighbour]; }
+  DEVICE float2 pair_at(int half, int pair) { return {at(half, pair, 0), at(half, pair, 1)}; }
 
   // Within the warp's 16 rows.
   static DEVICE u32 row(int half) { return lane_index() / 4 + 8 * half; }
@@ -34,21 +35,29 @@ struct Packed {
   static constexpr int WORDS_PER_8_COLUMNS = sizeof(T);
   u32 words[COLUMNS / 8 * WORDS_PER_8_COLUMNS];
 
-  DEVICE void set(int half, int pair, float low, float high) {
+  DEVICE void set(int half, int pair, float2 x, bool zero_instead = false) {
     if constexpr (sizeof(T) == 2) {
-      words[2 * pair + half] = pack<T>(low, high);
+      const u32 word = pack<T>(x.x, x.y);
+      words[2 * pair + half] = zero_instead ? 0 : word;
     } else {
-      words[4 * pair + 2 * half] = __float_as_uint(low);
-      words[4 * pair + 2 * half + 1] = __float_as_uint(high);
+      words[4 * pair + 2 * half] = zero_instead ? 0 : __float_as_uint(x.x);
+      words[4 * pair + 2 * half + 1] = zero_instead ? 0 : __float_as_uint(x.y);
     }
   }
   DEVICE void assign(Fragment<COLUMNS>& from) {
     UNROLL for (int pair = 0; pair < from.PAIRS; ++pair) {
-      UNROLL for (int half = 0; half < 2; ++half) set(half, pair, from.at(half, pair, 0), from.at(half, pair, 1));
+      UNROLL for (int half = 0; half < 2; ++half) set(half, pair, from.pair_at(half, pair));
     }
   }
   DEVICE u32* from_column(int column) { return words + column / 8 * WORDS_PER_8_COLUMNS; }
   DEVICE const u32* from_column(int column) const { return words + column / 8 * WORDS_PER_8_COLUMNS; }
+};
+
+// A matrix descriptor's low word is `base + offset`. The instruction's wrapper adds them: the compiler would otherwise
+// work out every descriptor ahead of the loop, and run out of registers to keep them in.
+struct Descriptor {
+  static constexpr u32 HIGH = 8 * PANEL_ROW_BYTES / 16 | 1u << 30;  // The stride of 8 rows; the 128-byte swizzle.
+  u32 base, offset;
 };
 
 // An operand in shared memory, as panels of ROWS rows. K-major: a row runs along the contraction, and further panels
@@ -57,14 +66,13 @@ template <bool K_MAJOR, int ROWS>
 class SharedOperand {
  public:
   static constexpr int TRANSPOSED = !K_MAJOR;
-  static constexpr u32 DESCRIPTOR_HIGH = 8 * PANEL_ROW_BYTES / 16 | 1u << 30;  // 8-row stride; 128-byte swizzle.
 
   DEVICE explicit SharedOperand(u32 address) : low_(address / 16 % 0x4000 | (K_MAJOR ? 1 : PANEL_BYTES / 16) << 16) {}
 
   // The descriptor of the slice that starts `depth` into the contraction.
-  DEVICE u64 descriptor(int depth) const {
+  DEVICE Descriptor descriptor(int depth) const {
     const u32 offset = K_MAJOR ? depth / PANEL_COLUMNS * PANEL_BYTES + depth % PANEL_COLUMNS * 2 : depth * PANEL_ROW_BYTES;
-    return u64(DESCRIPTOR_HIGH) << 32 | low_ + offset / 16;
+    return {low_, offset / 16};
   }
 
  private:
@@ -82,11 +90,11 @@ struct Instruction;
 // Stops the compiler from moving reads or writes of registers that a product in flight owns across this point.
 template <int COLUMNS>
 DEVICE void pin(Fragment<COLUMNS>& fragment) {
-  UNROLL for (float& value : fragment.values) asm volatile("" : "+f"(value)::"memory");
+  UNROLL for (int i = 0; i < COLUMNS / 2; ++i) asm volatile("" : "+f"(fragment.values[i])::"memory");
 }
 template <class T, int COLUMNS>
 DEVICE void pin(Packed<T, COLUMNS>& packed) {
-  UNROLL for (u32& word : packed.words) asm volatile("" : "+r"(word)::"memory");
+  UNROLL for (int i = 0; i < sizeof(packed.words) / 4; ++i) asm volatile("" : "+r"(packed.words[i])::"memory");
 }
 
 DEVICE void fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -105,7 +113,19 @@ DEVICE void multiply(Fragment<COLUMNS>& d, A a, B b, bool accumulate) {
   }
 }
 
-// The same with A in registers, which stay in use until the product has been waited for.
+// Starts d = a b as a group of its own. The compiler is told that d's old values are dead, and may use its registers.
+template <class T, int DEPTH, int COLUMNS, class A, class B>
+DEVICE void start(Fragment<COLUMNS>& d, A a, B b) {
+  fence();
+  Instruction<T, COLUMNS>::template overwrite<A::TRANSPOSED, B::TRANSPOSED>(d.values, a.descriptor(0), b.descriptor(0), false);
+  UNROLL for (int depth = MMA_DEPTH; depth < DEPTH; depth += MMA_DEPTH) {
+    Instruction<T, COLUMNS>::template issue<A::TRANSPOSED, B::TRANSPOSED>(d.values, a.descriptor(depth),
+                                                                          b.descriptor(depth), true);
+  }
+  commit();
+}
+
+// As `multiply`, with A in registers, which stay in use until the product has been waited for.
 template <class T, int DEPTH, int COLUMNS, class B>
 DEVICE void multiply_packed(Fragment<COLUMNS>& d, const Packed<T, DEPTH>& a, B b, bool accumulate) {
   UNROLL for (int depth = 0; depth < DEPTH; depth += MMA_DEPTH) {

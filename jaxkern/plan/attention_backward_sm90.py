@@ -1,0 +1,224 @@
+"""Plans attention's backward pass on Hopper: the terms of each query, then one sweep for dQ and one for dK and dV."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from jaxkern.plan import hopper
+from jaxkern.plan.arena import Arena
+from jaxkern.plan.arithmetic import ceil_div
+from jaxkern.plan.attention_tiles import (
+    COUNTER,
+    Operand,
+    Order,
+    Tiling,
+    kernel_name,
+    mma_size,
+    pack_arena,
+    result_constants,
+    tensor_map,
+)
+from jaxkern.plan.hopper import MMA_ROWS
+from jaxkern.plan.launch import Constants, Kernel, Launch, Symbol
+from jaxkern.plan.plan import Buffer, Declined, Plan, PlanBuilder, overflow
+from jaxkern.plan.problem import Array, AttentionBackwardProblem, broadcast_terms
+from jaxkern.plan.sum_parts import Epilogue, parts_array, sum_parts
+from jaxkern.plan.target import Target
+
+_MAX_LIVE_VALUES = {2: 192, 3: 128}  # By the number of consumer warpgroups.
+_MIN_COLUMNS = 32
+_MAX_SPLIT_WAVES = 4  # Bounds the float32 parts to a few tiles for each SM, whatever the problem's size.
+_TERMS_THREADS, _TERMS_LANES = 128, 4
+_SIDES = ("KeySideRows", "ValueSideRows", "KeySideColumns", "ValueSideColumns")
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """One launch of `attention_backward_sm90.cu`. Its key side is dQ or dK, and its value side dV."""
+
+    tiling: Tiling
+    key_side: bool
+    value_side: bool
+    layout: tuple[int, int, int, int] | None = None
+    fence: bool = False
+
+    @property
+    def name(self) -> str:
+        return ("dK" if self.tiling.transposed else "dQ") * self.key_side + "dV" * self.value_side
+
+    @property
+    def live_values(self) -> int:
+        """A thread's registers for the gradients, and for S with either dP or the rounded weights."""
+        problem, columns = self.tiling.problem, self.tiling.columns
+        sums = self.key_side * mma_size(problem.head_size) + self.value_side * mma_size(problem.value_size)
+        return sums // 2 + columns // 2 + columns // (2 if self.key_side else 4)
+
+
+@dataclass(frozen=True)
+class _Layout:
+    operands: tuple[Operand, ...]
+    terms: hopper.Ring
+    staging: hopper.Staging
+    arena: Arena
+
+
+def _lay_out(problem: AttentionBackwardProblem, sweep: Sweep, target: Target) -> _Layout:
+    """The roomiest layout that fits, or else the tightest that works."""
+    forward, tiling = problem.forward, sweep.tiling
+    queries, keys = (forward.query, problem.d_output), (forward.key, forward.value)
+    rows, columns = (keys, queries) if tiling.transposed else (queries, keys)
+    # A block that a gradient's product reads again, a step later, needs one stage more than the others.
+    options = [(2, 3, 3, 2), (2, 3, 2, 1), (1, 4, 3, 2), (1, 3, 2, 2), (1, 3, 2, 1), (1, 2, 2, 1)]
+    for row_stages, long_stages, short_stages, slots in [sweep.layout] if sweep.layout else options:
+        column_stages = [long_stages if reread else short_stages for reread in (sweep.key_side, sweep.value_side)]
+        operands = (
+            Operand("key-side rows", rows[0], tiling.rows, tiling.row_heads, row_stages),
+            Operand("value-side rows", rows[1], tiling.rows, tiling.row_heads, row_stages * sweep.key_side),
+            Operand("key-side columns", columns[0], tiling.columns, forward.heads, column_stages[0]),
+            Operand("value-side columns", columns[1], tiling.columns, forward.heads, column_stages[1]),
+        )
+        terms = hopper.Ring("column terms", long_stages * tiling.transposed, 2 * 4 * tiling.columns, alignment=16)
+        staging = hopper.Staging(tiling.consumers, slots)
+        arena = pack_arena((*(operand.ring for operand in operands), terms), staging, row_stages)
+        if arena.size <= target.shared_bytes:
+            break
+    return _Layout(operands, terms, staging, arena)
+
+
+def estimate_cycles(sweep: Sweep, target: Target) -> float:
+    tiling, problem = sweep.tiling, sweep.tiling.problem
+    head, value = mma_size(problem.head_size), mma_size(problem.value_size)
+    # With both operands in shared memory, a product narrower than 64 columns waits for them.
+    from_shared = max(tiling.columns, (tiling.columns + MMA_ROWS) / 2) * (head + value * sweep.key_side)
+    from_registers = tiling.columns * (head * sweep.key_side + value * sweep.value_side)
+    products = hopper.mma_cycles(MMA_ROWS, 1, 1) * (from_shared + from_registers)
+    scalar = 5 * tiling.columns
+    step = max(tiling.consumers * (max(products, scalar) + 80), products + scalar + 400)
+    sum_of_parts = hopper.LAUNCH_CYCLES * (tiling.parts > 1) * (1 + tiling.tiles / target.sm_count)
+    return step * tiling.busiest_cta_cost(target) + (sweep.key_side + sweep.value_side) * sum_of_parts
+
+
+def candidate_sweeps(sweep: Sweep, target: Target) -> Iterator[Sweep]:
+    for consumers, limit in _MAX_LIVE_VALUES.items():
+        for columns in range(_MIN_COLUMNS, 129, 16):
+            tiling = replace(sweep.tiling, rows=consumers * MMA_ROWS, columns=columns)
+            if replace(sweep, tiling=tiling).live_values > limit:
+                continue
+            most_parts = min(_MAX_SPLIT_WAVES * target.sm_count // tiling.tiles, tiling.problem.queries // columns)
+            for parts in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32):
+                if parts == 1 or (tiling.transposed and parts <= most_parts):
+                    yield replace(sweep, tiling=replace(tiling, parts=parts))
+
+
+def best_sweeps(problem: AttentionBackwardProblem, target: Target) -> tuple[Sweep, ...]:
+    by_queries = Tiling(problem.forward, problem.batch, 2 * MMA_ROWS, _MIN_COLUMNS)
+    by_keys = replace(by_queries, transposed=True)
+    d_query, d_key, d_value = problem.wanted
+    sweeps = [Sweep(by_queries, d_query, False), Sweep(by_keys, d_key, d_value)]
+    if sweeps[-1].live_values > _MAX_LIVE_VALUES[2]:  # Both gradients would not fit in a warpgroup's registers.
+        sweeps[-1:] = [Sweep(by_keys, d_key, False), Sweep(by_keys, False, d_value)]
+
+    def best(sweep: Sweep) -> Sweep:
+        ranked = sorted(candidate_sweeps(sweep, target), key=lambda each: estimate_cycles(each, target))
+        return next((each for each in ranked if _lay_out(problem, each, target).arena.size <= target.shared_bytes), sweep)
+
+    return tuple(best(sweep) for sweep in sweeps if sweep.name)
+
+
+def _terms_launch(problem: AttentionBackwardProblem, cotangents: Sequence[Buffer | None], terms: Buffer) -> Launch:
+    forward, batch = problem.forward, problem.batch
+    constants = Constants.of(
+        Element=Symbol(forward.query.dtype),
+        queries=forward.queries,
+        heads=forward.heads,
+        value_size=forward.value_size,
+        threads=_TERMS_THREADS,
+        lanes_per_query=_TERMS_LANES,
+        has_d_residual=problem.d_residual is not None,
+        output_batch=broadcast_terms(problem.output.shape[:-3], batch),
+        d_output_batch=broadcast_terms(problem.d_output.shape[:-3], batch),
+        residual_batch=broadcast_terms(problem.residual.shape[:-2], batch),
+        d_residual_batch=broadcast_terms(problem.d_residual.shape[:-2], batch) if problem.d_residual else (),
+    )
+    ctas = math.prod(batch) * forward.heads * ceil_div(forward.queries, _TERMS_THREADS // _TERMS_LANES)
+    return Launch(
+        Kernel("jaxkern_attention_backward_terms", "attention_terms.cu", hopper.ARCH, constants),
+        grid=(ctas, 1, 1),
+        threads=_TERMS_THREADS,
+        shared_bytes=0,
+        parameters=tuple(map(hopper.pointer, (*cotangents, terms))),
+    )
+
+
+def _sweep_launch(
+    sweep: Sweep,
+    layout: _Layout,
+    order: Order,
+    inputs: Sequence[Buffer],
+    gradients: Sequence[Buffer | None],
+    pointers: Sequence[Buffer | None],
+) -> Launch:
+    tiling, arena = sweep.tiling, layout.arena
+    # The kernel never touches an absent side, so the other one stands in for its types and its map.
+    stand_in = next(gradient for gradient in gradients if gradient)
+    sides = [gradient or stand_in for gradient in gradients]
+    constants = Constants.of(
+        **tiling.constants(order, arena, sweep.live_values),
+        **{side: each.constants(tiling.batch, arena) for side, each in zip(_SIDES, layout.operands, strict=True)},
+        KeySideGradient=result_constants(sides[0].array, sweep.key_side),
+        ValueSideGradient=result_constants(sides[1].array, sweep.value_side),
+        ColumnTerms=layout.terms.constants(arena),
+        Staging=layout.staging.constants(arena),
+        fence=sweep.fence,
+    )
+    widths = (tiling.columns, *(mma_size(side.array.shape[-1]) for side in sides))
+    name = kernel_name(f"backward_{sweep.name.lower()}", tiling)
+    return Launch(
+        Kernel(name, "attention_backward_sm90.cu", hopper.ARCH, constants, widths),
+        grid=(order.ctas, 1, 1),
+        threads=tiling.threads,
+        shared_bytes=arena.size,
+        parameters=(
+            *(tensor_map(buffer, operand.rows) for buffer, operand in zip(inputs, layout.operands, strict=True)),
+            *(parameter for side in sides for parameter in (tensor_map(side), hopper.pointer(side))),
+            *map(hopper.pointer, pointers),
+        ),
+    )
+
+
+def plan_backward(problem: AttentionBackwardProblem, target: Target, sweeps: Sequence[Sweep]) -> Plan | Declined:
+    forward = problem.forward
+    layouts = [_lay_out(problem, sweep, target) for sweep in sweeps]
+    for layout in layouts:
+        if declined := overflow(layout.arena, target.shared_bytes):
+            return declined
+    orders = [sweep.tiling.order(target) for sweep in sweeps]
+
+    builder = PlanBuilder()
+    query, key, value = map(builder.operand, (forward.query, forward.key, forward.value))
+    sequences = [array and builder.operand(array) for array in forward.sequence_arrays]
+    output, residual, d_output = map(builder.operand, (problem.output, problem.residual, problem.d_output))
+    d_residual = problem.d_residual and builder.operand(problem.d_residual)
+    tables = [builder.table(order.table) if order.table else None for order in orders]
+    d_query, d_key, d_value = (
+        builder.result(gradient) if wanted else None
+        for gradient, wanted in zip(problem.gradients, problem.wanted, strict=True)
+    )
+    terms = builder.scratch(Array((*problem.batch, forward.heads, forward.queries, 2), "float32", 4))
+    builder.launch(_terms_launch(problem, (output, residual, d_output, d_residual), terms))
+
+    for sweep, layout, order, table in zip(sweeps, layouts, orders, tables, strict=True):
+        tiling = sweep.tiling
+        inputs = (key, value, query, d_output) if tiling.transposed else (query, d_output, key, value)
+        key_side = d_key if tiling.transposed else d_query
+        finals = written = [key_side if sweep.key_side else None, d_value if sweep.value_side else None]
+        if tiling.parts > 1:
+            written = [final and builder.scratch(parts_array(tiling.parts, final.array)) for final in finals]
+        counter = builder.scratch(COUNTER, cleared=True) if order.counted else None
+        pointers = (terms, *sequences, table or counter)
+        builder.launch(_sweep_launch(sweep, layout, order, inputs, written, pointers), layout.arena)
+        for parts, final in zip(written, finals, strict=True):
+            if parts and final and tiling.parts > 1:
+                builder.launch(sum_parts(parts, Epilogue(final)))
+    summaries = (f"{sweep.name}: {sweep.tiling}, {order}" for sweep, order in zip(sweeps, orders, strict=True))
+    return builder.build("; ".join(summaries))

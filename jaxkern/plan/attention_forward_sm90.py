@@ -1,0 +1,106 @@
+"""Chooses a tile for attention's forward pass on Hopper, and turns it into a launch of `attention_forward_sm90.cu`."""
+
+from collections.abc import Iterator
+
+from jaxkern.plan import hopper
+from jaxkern.plan.arena import Arena
+from jaxkern.plan.arithmetic import ceil_div
+from jaxkern.plan.attention_tiles import (
+    COUNTER,
+    Operand,
+    Tiling,
+    kernel_name,
+    mma_size,
+    pack_arena,
+    result_constants,
+    tensor_map,
+)
+from jaxkern.plan.hopper import MMA_ROWS, PANEL_COLUMNS
+from jaxkern.plan.launch import Constants, Kernel, Launch
+from jaxkern.plan.plan import Declined, Plan, PlanBuilder, overflow
+from jaxkern.plan.problem import AttentionProblem
+from jaxkern.plan.target import Target
+
+_MAX_LIVE_VALUES = {1: 196, 2: 196, 3: 128}  # By the number of consumer warpgroups.
+
+
+def _live_values(tiling: Tiling) -> int:
+    """A thread's registers for the output, the scores and the rounded weights."""
+    return mma_size(tiling.problem.value_size) // 2 + tiling.columns // 2 + tiling.columns // 4
+
+
+def candidate_tilings(problem: AttentionProblem) -> Iterator[Tiling]:
+    for consumers, limit in _MAX_LIVE_VALUES.items():
+        for keys in range(32, hopper.MAX_MMA_COLUMNS + 1, 16):
+            tiling = Tiling(problem, problem.batch, consumers * MMA_ROWS, keys)
+            if _live_values(tiling) <= limit:
+                yield tiling
+
+
+def estimate_cycles(tiling: Tiling, target: Target) -> float:
+    """A step takes as long as the tensor cores need for all warpgroups, or as one of them needs for its own chain."""
+    problem = tiling.problem
+    products = hopper.mma_cycles(MMA_ROWS, tiling.columns, mma_size(problem.head_size) + mma_size(problem.value_size))
+    softmax = 5 * tiling.columns
+    step = max(tiling.consumers * (max(products, softmax) + 60), products + softmax + 350)
+    return step * tiling.busiest_cta_cost(target)
+
+
+def best_tiling(problem: AttentionProblem, target: Target) -> Tiling:
+    def rank(tiling: Tiling) -> tuple[int, float]:
+        return max(0, _lay_out(tiling, target)[-1].size - target.shared_bytes), estimate_cycles(tiling, target)
+
+    return min(candidate_tilings(problem), key=rank)
+
+
+def _lay_out(tiling: Tiling, target: Target) -> tuple[tuple[Operand, ...], hopper.Staging, Arena]:
+    """The roomiest layout that fits, or else the tightest that works."""
+    problem = tiling.problem
+    panels = ceil_div(problem.value_size, PANEL_COLUMNS)
+    for stages, query_stages, slots in ((3, 2, panels), (2, 2, panels), (2, 1, panels), (2, 1, 2), (2, 1, 1)):
+        operands = (
+            Operand("queries", problem.query, tiling.rows, problem.heads, query_stages),
+            Operand("keys", problem.key, tiling.columns, problem.heads, stages),
+            Operand("values", problem.value, tiling.columns, problem.heads, stages),
+        )
+        staging = hopper.Staging(tiling.consumers, slots)
+        arena = pack_arena((operand.ring for operand in operands), staging, query_stages)
+        if arena.size <= target.shared_bytes:
+            break
+    return operands, staging, arena
+
+
+def plan_forward(tiling: Tiling, target: Target) -> Plan | Declined:
+    problem = tiling.problem
+    operands, staging, arena = _lay_out(tiling, target)
+    if declined := overflow(arena, target.shared_bytes):
+        return declined
+    order = tiling.order(target)
+
+    builder = PlanBuilder()
+    maps = [tensor_map(builder.operand(operand.array), operand.rows) for operand in operands]
+    sequences = [array and builder.operand(array) for array in problem.sequence_arrays]
+    table = builder.table(order.table) if order.table else None
+    out = builder.result(problem.out)
+    residual = builder.result(problem.residual) if problem.return_residual else None
+    counter = builder.scratch(COUNTER, cleared=True) if order.counted else None
+
+    constants = Constants.of(
+        **tiling.constants(order, arena, _live_values(tiling)),
+        **{operand.name.title(): operand.constants(tiling.batch, arena) for operand in operands},
+        Output=result_constants(problem.out),
+        Staging=staging.constants(arena),
+        returns_residual=problem.return_residual,
+        # Worth 5% where P V is long. At smaller heads, freeing V early and mixing the rounding into the softmax wins.
+        softmax_under_values=problem.value_size > 128,
+    )
+    widths = (tiling.columns, mma_size(problem.value_size))
+    launch = Launch(
+        Kernel(kernel_name("forward", tiling), "attention_forward_sm90.cu", hopper.ARCH, constants, widths),
+        grid=(order.ctas, 1, 1),
+        threads=tiling.threads,
+        shared_bytes=arena.size,
+        parameters=(*maps, tensor_map(out), *map(hopper.pointer, (out, residual, *sequences, table or counter))),
+    )
+    builder.launch(launch, arena)
+    return builder.build(f"{tiling}, {order}")

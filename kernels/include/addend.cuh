@@ -1,0 +1,47 @@
+// Direct reads of a product's bias and residual.
+#pragma once
+#include "base.cuh"
+
+// Where a tile, or a warp's part of one, starts in the result.
+struct Origin {
+  u32 batch, row, column;
+};
+
+// A thread's view of one row of the bias or the residual, which may be broadcast along any axis.
+template <class Plan, class Layout>
+class AddendRow {
+  using T = typename Layout::Element;
+  struct alignas(2 * sizeof(T)) Pair {
+    T low, high;
+  };
+
+ public:
+  // Rows past the edge repeat the last one: the store drops them.
+  DEVICE AddendRow(const T* array, Origin at)
+      : first_(array + broadcast_index(at.batch, typename Layout::batch{}) * i64(Layout::batch_stride) +
+               min(at.row, u32(Plan::m - 1)) * i64(Layout::row_stride) + at.column * i64(Layout::column_stride)),
+        live_columns_(int(Plan::n - at.column)) {}
+
+  DEVICE float element(int column) const {
+    return is_live(column) ? widen(first_[column * Layout::column_stride]) : 0.f;
+  }
+
+  DEVICE float2 pair(int column) const {
+    if constexpr (Layout::column_stride == 1 && Plan::n % 2 == 0) {
+      const Pair pair = is_live(column) ? *reinterpret_cast<const Pair*>(first_ + column) : Pair{};
+      return {widen(pair.low), widen(pair.high)};
+    } else {
+      return {element(column), element(column + 1)};
+    }
+  }
+
+  DEVICE void prefetch(int column) const {
+    if (is_live(column)) asm volatile("prefetch.global.L2 [%0];" ::"l"(first_ + column * Layout::column_stride));
+  }
+
+ private:
+  DEVICE bool is_live(int column) const { return !Plan::ragged_columns || column < live_columns_; }
+
+  const T* first_;
+  int live_columns_;
+};
