@@ -150,7 +150,8 @@ class Consumer {
     turn_.take();
     if (HAS_BLOCK_BEFORE) start_gradients(accumulate);
     key_side_columns_.wait_full();
-    wgmma::start<Element, Plan::KeySideRows::depth>(scores, key_side_rows_.by_rows(first_row), key_side_columns_.by_rows());
+    wgmma::start<Element, Plan::KeySideRows::depth>(scores, key_side_rows_.by_rows(first_row),
+                                                    key_side_columns_.by_rows());
     if (HAS_BLOCK_BEFORE) finish_gradients<1>();
     value_side_columns_.wait_full();
     if constexpr (KEY_SIDE) {
@@ -173,7 +174,6 @@ class Consumer {
 
     if constexpr (KEY_SIDE) {
       wgmma::pin(scores);
-      if (Plan::fence) value_side_columns_.wait_full();
       wgmma::wait<0>();
       wgmma::pin(d_weights);
       if (!VALUE_SIDE) value_side_columns_.release(value_side_columns_.stage());
@@ -208,8 +208,12 @@ class Consumer {
     if (KEY_SIDE) wgmma::pin(key_side_), wgmma::pin(d_scores_);
     if (VALUE_SIDE) wgmma::pin(value_side_), wgmma::pin(weights_);
     wgmma::fence();
-    if constexpr (KEY_SIDE) wgmma::multiply_packed(key_side_, d_scores_, key_side_columns_.by_columns(key_side_columns_.stage_before()), accumulate);
-    if constexpr (VALUE_SIDE) wgmma::multiply_packed(value_side_, weights_, value_side_columns_.by_columns(value_side_columns_.stage_before()), accumulate);
+    if constexpr (KEY_SIDE)
+      wgmma::multiply_packed(key_side_, d_scores_, key_side_columns_.by_columns(key_side_columns_.stage_before()),
+                             accumulate);
+    if constexpr (VALUE_SIDE)
+      wgmma::multiply_packed(value_side_, weights_, value_side_columns_.by_columns(value_side_columns_.stage_before()),
+                             accumulate);
     wgmma::commit();
   }
 
@@ -229,7 +233,8 @@ class Consumer {
     if constexpr (KEY_SIDE) {
       gradients.key_side.store(staging_, rows, warp_, key_side_, {{Plan::scale, dead[0]}, {Plan::scale, dead[1]}});
     }
-    if constexpr (VALUE_SIDE) gradients.value_side.store(staging_, rows, warp_, value_side_, {{1, dead[0]}, {1, dead[1]}});
+    if constexpr (VALUE_SIDE)
+      gradients.value_side.store(staging_, rows, warp_, value_side_, {{1, dead[0]}, {1, dead[1]}});
   }
 
   u32 warp_;
@@ -252,15 +257,17 @@ class Consumer {
 
 extern "C" __global__ void __launch_bounds__(Plan::threads, 1)
     KERNEL_NAME(const __grid_constant__ TensorMap key_side_rows, const __grid_constant__ TensorMap value_side_rows,
-                const __grid_constant__ TensorMap key_side_columns, const __grid_constant__ TensorMap value_side_columns,
-                const __grid_constant__ TensorMap key_side_map, KeySideGradient::T* key_side,
-                const __grid_constant__ TensorMap value_side_map, ValueSideGradient::T* value_side,
-                const float2* __restrict__ terms, const int* __restrict__ query_lengths,
-                const int* __restrict__ key_lengths, const int* __restrict__ query_offsets, int* order) {
+                const __grid_constant__ TensorMap key_side_columns,
+                const __grid_constant__ TensorMap value_side_columns, const __grid_constant__ TensorMap key_side_map,
+                KeySideGradient::T* key_side, const __grid_constant__ TensorMap value_side_map,
+                ValueSideGradient::T* value_side, const float2* __restrict__ terms,
+                const int* __restrict__ query_lengths, const int* __restrict__ key_lengths,
+                const int* __restrict__ query_offsets, int* order) {
   constexpr u32 PRODUCER_WARP = 4 * Plan::consumers;
   const u32 warp = warp_index();
   if (warp == PRODUCER_WARP && elect_one()) {
-    tma::prefetch_maps(key_side_columns, value_side_columns, key_side_rows, value_side_rows, key_side_map, value_side_map);
+    tma::prefetch_maps(key_side_columns, value_side_columns, key_side_rows, value_side_rows, key_side_map,
+                       value_side_map);
   }
   if (warp == 0 && elect_one()) {
     KeySideRows::init(Plan::consumers);

@@ -20,8 +20,8 @@ DEVICE float dot(u32 a, u32 b) {
 }
 
 extern "C" __global__ void __launch_bounds__(Plan::threads)
-    KERNEL_NAME(const uint4* __restrict__ output, const float* __restrict__ residual, const uint4* __restrict__ d_output,
-                const float* __restrict__ d_residual, float2* __restrict__ terms) {
+    KERNEL_NAME(const uint4* __restrict__ output, const float* __restrict__ residual,
+                const uint4* __restrict__ d_output, const float* __restrict__ d_residual, float2* __restrict__ terms) {
   // Neighbouring CTAs take neighbouring heads, which lie side by side in memory.
   const u32 head = blockIdx.x % Plan::heads, batch = blockIdx.x / Plan::heads / CTAS_PER_HEAD;
   const u32 first = blockIdx.x / Plan::heads % CTAS_PER_HEAD * QUERIES_PER_CTA;

@@ -23,7 +23,8 @@ DEVICE u32 cluster_rank() { return blockIdx.x % CLUSTER; }
 // The raster counts whole clusters' tiles.
 DEVICE Origin locate(u32 tile) {
   const Cell cell = banded<Plan::Raster::rows, Plan::Raster::columns, Plan::Raster::band, true>(tile % TILES_PER_BATCH);
-  return {tile / TILES_PER_BATCH, (cell.row * Plan::cluster_rows + cluster_rank() % Plan::cluster_rows) * Plan::tile_rows,
+  return {tile / TILES_PER_BATCH,
+          (cell.row * Plan::cluster_rows + cluster_rank() % Plan::cluster_rows) * Plan::tile_rows,
           (cell.column * Plan::cluster_columns + cluster_rank() % Plan::cluster_columns) * Plan::tile_columns};
 }
 

@@ -11,8 +11,9 @@ struct alignas(Plan::width * sizeof(T)) Run {
 };
 
 extern "C" __global__ void __launch_bounds__(Plan::threads)
-    KERNEL_NAME(const float* __restrict__ parts, Plan::Output* __restrict__ out, Plan::Output* __restrict__ preactivation,
-                const Plan::Bias::Element* __restrict__ bias, const Plan::Residual::Element* __restrict__ residual) {
+    KERNEL_NAME(const float* __restrict__ parts, Plan::Output* __restrict__ out,
+                Plan::Output* __restrict__ preactivation, const Plan::Bias::Element* __restrict__ bias,
+                const Plan::Residual::Element* __restrict__ residual) {
   const u64 index = (u64(blockIdx.x) * Plan::threads + threadIdx.x) * Plan::width;
   if (index >= ELEMENTS) return;
   Run<float> sums = {};

@@ -12,9 +12,8 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 def folder() -> Path:
-    if named := os.environ.get("JAXKERN_CACHE_DIR"):
-        return Path(os.path.expanduser(named))
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "jaxkern")
+    named = os.environ.get("JAXKERN_CACHE_DIR") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "jaxkern")
+    return Path(os.path.expanduser(named))  # noqa: PTH111  # Path.expanduser raises for a user with no home.
 
 
 def _digest(key: str, payload: bytes) -> bytes:

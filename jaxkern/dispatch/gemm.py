@@ -27,6 +27,9 @@ def _sm90(problem: GemmProblem, target: Target, request: Request, *, form: str) 
     """Takes the problem if this form's best tile is the fastest of all."""
     if declined := _check_support(problem, target):
         return declined
+    folded = fold_batch(problem)
+    if min(folded.m, folded.n) == 1 and not request.insists_on_kernel:
+        return Declined("XLA is faster for a matrix times a vector, which would fill one row of a tile")
     tiles = best_tiles(problem, target)
     if form not in tiles:
         return Declined("k is too short to split, or the tiles already fill the SMs")

@@ -25,7 +25,7 @@ class Request:
 
     implementation: str | None = None
     strict: bool = False
-    deterministic: bool = False
+    deterministic: bool = False  # A rule whose kernel sums in a varying order must decline it. None does so far.
 
     @property
     def insists_on_kernel(self) -> bool:
@@ -68,7 +68,8 @@ class Rules(Generic[P]):
 
     def __init__(self, operation: str, *rules: Rule[P]) -> None:
         self.operation = operation
-        self.by_name = {rule.name: rule for rule in (*rules, Rule(_REFERENCE, "xla", _reference))}
+        reference: Rule[P] = Rule(_REFERENCE, "xla", _reference)
+        self.by_name = {rule.name: rule for rule in (*rules, reference)}
         self.choose = functools.lru_cache(maxsize=4096)(self._choose)
 
     def _choose(self, problem: P, target: Target, request: Request) -> Decision:

@@ -25,7 +25,8 @@ from jaxkern.plan.problem import Array, AttentionBackwardProblem, broadcast_term
 from jaxkern.plan.sum_parts import Epilogue, parts_array, sum_parts
 from jaxkern.plan.target import Target
 
-_MAX_LIVE_VALUES = {2: 192, 3: 128}  # By the number of consumer warpgroups.
+_TILE_ROWS = 2 * MMA_ROWS
+_MAX_LIVE_VALUES = 192
 _MIN_COLUMNS = 32
 _MAX_SPLIT_WAVES = 4  # Bounds the float32 parts to a few tiles for each SM, whatever the problem's size.
 _TERMS_THREADS, _TERMS_LANES = 128, 4
@@ -39,8 +40,6 @@ class Sweep:
     tiling: Tiling
     key_side: bool
     value_side: bool
-    layout: tuple[int, int, int, int] | None = None
-    fence: bool = False
 
     @property
     def name(self) -> str:
@@ -68,8 +67,14 @@ def _lay_out(problem: AttentionBackwardProblem, sweep: Sweep, target: Target) ->
     queries, keys = (forward.query, problem.d_output), (forward.key, forward.value)
     rows, columns = (keys, queries) if tiling.transposed else (queries, keys)
     # A block that a gradient's product reads again, a step later, needs one stage more than the others.
-    options = [(2, 3, 3, 2), (2, 3, 2, 1), (1, 4, 3, 2), (1, 3, 2, 2), (1, 3, 2, 1), (1, 2, 2, 1)]
-    for row_stages, long_stages, short_stages, slots in [sweep.layout] if sweep.layout else options:
+    for row_stages, long_stages, short_stages, slots in (
+        (2, 3, 2, 2),
+        (2, 3, 2, 1),
+        (1, 3, 2, 2),
+        (1, 3, 2, 1),
+        (1, 2, 2, 1),
+        (1, 2, 1, 1),
+    ):
         column_stages = [long_stages if reread else short_stages for reread in (sweep.key_side, sweep.value_side)]
         operands = (
             Operand("key-side rows", rows[0], tiling.rows, tiling.row_heads, row_stages),
@@ -99,28 +104,29 @@ def estimate_cycles(sweep: Sweep, target: Target) -> float:
 
 
 def candidate_sweeps(sweep: Sweep, target: Target) -> Iterator[Sweep]:
-    for consumers, limit in _MAX_LIVE_VALUES.items():
-        for columns in range(_MIN_COLUMNS, 129, 16):
-            tiling = replace(sweep.tiling, rows=consumers * MMA_ROWS, columns=columns)
-            if replace(sweep, tiling=tiling).live_values > limit:
-                continue
-            most_parts = min(_MAX_SPLIT_WAVES * target.sm_count // tiling.tiles, tiling.problem.queries // columns)
-            for parts in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32):
-                if parts == 1 or (tiling.transposed and parts <= most_parts):
-                    yield replace(sweep, tiling=replace(tiling, parts=parts))
+    for columns in range(_MIN_COLUMNS, _TILE_ROWS + 1, 16):
+        tiling = replace(sweep.tiling, columns=columns)
+        if replace(sweep, tiling=tiling).live_values > _MAX_LIVE_VALUES:
+            break
+        most_parts = min(_MAX_SPLIT_WAVES * target.sm_count // tiling.tiles, tiling.problem.queries // columns)
+        for parts in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32):
+            if parts == 1 or (tiling.transposed and parts <= most_parts):
+                yield replace(sweep, tiling=replace(tiling, parts=parts))
 
 
 def best_sweeps(problem: AttentionBackwardProblem, target: Target) -> tuple[Sweep, ...]:
-    by_queries = Tiling(problem.forward, problem.batch, 2 * MMA_ROWS, _MIN_COLUMNS)
+    by_queries = Tiling(problem.forward, problem.batch, _TILE_ROWS, _MIN_COLUMNS)
     by_keys = replace(by_queries, transposed=True)
     d_query, d_key, d_value = problem.wanted
     sweeps = [Sweep(by_queries, d_query, False), Sweep(by_keys, d_key, d_value)]
-    if sweeps[-1].live_values > _MAX_LIVE_VALUES[2]:  # Both gradients would not fit in a warpgroup's registers.
+    if sweeps[-1].live_values > _MAX_LIVE_VALUES:  # Both gradients would not fit in a warpgroup's registers.
         sweeps[-1:] = [Sweep(by_keys, d_key, False), Sweep(by_keys, False, d_value)]
 
     def best(sweep: Sweep) -> Sweep:
         ranked = sorted(candidate_sweeps(sweep, target), key=lambda each: estimate_cycles(each, target))
-        return next((each for each in ranked if _lay_out(problem, each, target).arena.size <= target.shared_bytes), sweep)
+        return next(
+            (each for each in ranked if _lay_out(problem, each, target).arena.size <= target.shared_bytes), sweep
+        )
 
     return tuple(best(sweep) for sweep in sweeps if sweep.name)
 
@@ -169,7 +175,6 @@ def _sweep_launch(
         ValueSideGradient=result_constants(sides[1].array, sweep.value_side),
         ColumnTerms=layout.terms.constants(arena),
         Staging=layout.staging.constants(arena),
-        fence=sweep.fence,
     )
     widths = (tiling.columns, *(mma_size(side.array.shape[-1]) for side in sides))
     name = kernel_name(f"backward_{sweep.name.lower()}", tiling)
@@ -196,9 +201,9 @@ def plan_backward(problem: AttentionBackwardProblem, target: Target, sweeps: Seq
 
     builder = PlanBuilder()
     query, key, value = map(builder.operand, (forward.query, forward.key, forward.value))
-    sequences = [array and builder.operand(array) for array in forward.sequence_arrays]
+    sequences = [builder.optional_operand(array) for array in forward.sequence_arrays]
     output, residual, d_output = map(builder.operand, (problem.output, problem.residual, problem.d_output))
-    d_residual = problem.d_residual and builder.operand(problem.d_residual)
+    d_residual = builder.optional_operand(problem.d_residual)
     tables = [builder.table(order.table) if order.table else None for order in orders]
     d_query, d_key, d_value = (
         builder.result(gradient) if wanted else None

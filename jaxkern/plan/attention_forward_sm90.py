@@ -41,8 +41,10 @@ def estimate_cycles(tiling: Tiling, target: Target) -> float:
     """A step takes as long as the tensor cores need for all warpgroups, or as one of them needs for its own chain."""
     problem = tiling.problem
     products = hopper.mma_cycles(MMA_ROWS, tiling.columns, mma_size(problem.head_size) + mma_size(problem.value_size))
-    softmax = 5 * tiling.columns
-    step = max(tiling.consumers * (max(products, softmax) + 60), products + softmax + 350)
+    # Measured on an H100. Alone, a warpgroup hides more of its softmax under its own products than it does in turns.
+    throughput = tiling.consumers * (max(products, 5 * tiling.columns) + 150)
+    chain = products + (4 if tiling.consumers == 1 else 10.3) * tiling.columns + 350
+    step = max(throughput, chain)
     return step * tiling.busiest_cta_cost(target)
 
 
@@ -79,7 +81,7 @@ def plan_forward(tiling: Tiling, target: Target) -> Plan | Declined:
 
     builder = PlanBuilder()
     maps = [tensor_map(builder.operand(operand.array), operand.rows) for operand in operands]
-    sequences = [array and builder.operand(array) for array in problem.sequence_arrays]
+    sequences = [builder.optional_operand(array) for array in problem.sequence_arrays]
     table = builder.table(order.table) if order.table else None
     out = builder.result(problem.out)
     residual = builder.result(problem.residual) if problem.return_residual else None

@@ -15,7 +15,7 @@ from jaxkern.plan.problem import Array, AttentionProblem, broadcast_terms
 from jaxkern.plan.target import Target
 
 COUNTER = Array((1,), "int32", 4)
-TILE_OVERHEAD_BLOCKS = 0.7  # What opening a tile and storing its results cost.
+_TILE_OVERHEAD_COLUMNS = 90  # Opening a tile and storing its results take as long as so many columns.
 _TICKET_BYTES = 32
 _MAX_LISTED_TILES = 1 << 15  # A longer table would slow lowering, and so many tiles balance themselves.
 
@@ -30,7 +30,9 @@ class Order:
     constants: Constants
 
     def __str__(self) -> str:
-        return "tiles " + ("balanced in a table" if self.table else "claimed from a counter" if self.counted else "in order")
+        return "tiles " + (
+            "balanced in a table" if self.table else "claimed from a counter" if self.counted else "in order"
+        )
 
 
 @dataclass(frozen=True)
@@ -97,7 +99,8 @@ class Tiling:
 
     def cost(self, first_row: int, part: int = 0) -> float:
         """A tile's time, in blocks."""
-        return self.passes * ceil_div(self.visible_columns(first_row, part), self.columns) + TILE_OVERHEAD_BLOCKS
+        blocks = self.passes * ceil_div(self.visible_columns(first_row, part), self.columns)
+        return blocks + _TILE_OVERHEAD_COLUMNS / self.columns
 
     def busiest_cta_cost(self, target: Target) -> float:
         """An estimate of the kernel's time, in blocks."""
@@ -105,7 +108,10 @@ class Tiling:
         costs = [self.cost(row, part) for row in sample for part in range(self.parts)]
         mean = sum(costs) / len(costs)
         # The last wave is evened out only as far as there are short tiles to do it with.
-        return max(max(costs), mean * self.tiles / target.sm_count + min(costs) * (-self.tiles % target.sm_count) / target.sm_count)
+        return max(
+            max(costs),
+            mean * self.tiles / target.sm_count + min(costs) * (-self.tiles % target.sm_count) / target.sm_count,
+        )
 
     def order(self, target: Target) -> Order:
         problem = self.problem

@@ -1,16 +1,19 @@
 """Chooses a product's tile on Hopper by an estimate of its time, in SM cycles.
 
-The terms are physical. Their weights are a least-squares fit to timings of many tiles on many shapes on an H100.
+The terms are physical. Their weights are rounded from a least-squares fit to timings of many tiles and shapes on an
+H100.
 """
 
 import functools
 import itertools
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from jaxkern.plan import hopper
-from jaxkern.plan.arithmetic import ceil_div
+from jaxkern.plan.arithmetic import ceil_div, round_up
 from jaxkern.plan.gemm_sm90 import (
+    CONSUMERS,
+    MAX_STAGES,
     STEP_DEPTH,
     GemmTile,
     cluster_tiles,
@@ -23,6 +26,7 @@ from jaxkern.plan.gemm_sm90 import (
 )
 from jaxkern.plan.hopper import MMA_ROWS, PANEL_COLUMNS, PANEL_ROW_BYTES
 from jaxkern.plan.problem import GemmProblem
+from jaxkern.plan.sum_parts import parts_array
 from jaxkern.plan.target import Target
 
 FORMS = ("cooperative", "pingpong", "split_k")
@@ -33,21 +37,51 @@ _PARTS = (2, 3, 4, 5, 6, 7, 8, 11, 16, 22, 32)
 _MIN_STEPS_IN_A_PART = 8
 _MAX_SPLIT_WAVES = 4  # Bounds the float32 parts to a few tiles for each SM, whatever the problem's size.
 
-W = dict(sh=1.11, l2=2.2, mis=1.1, P=5.46, e0=4.75, est=10.86, eun=20, eact=33.3, eres=25, t0=10000, tcl=2000, g=.25, l2b=1.29, red=4000, redb=1/2000)
+
+@dataclass(frozen=True)
+class Weights:
+    """Cycles for each unit of what a tile does."""
+
+    # A step of the main loop, for each 128 bytes.
+    shared_line: float = 1.0
+    l2_line_of_a: float = 2.1
+    l2_line_of_b: float = 2.3
+    straddled_line: float = 3.2  # More, where a box's rows do not start on cache lines.
+    # Latencies that a step may not be able to hide.
+    load_latency: float = 1250.0
+    lone_product: float = 140.0
+    # The epilogue, for each element of a thread.
+    rounding: float = 4.0
+    activation: float = 30.0
+    direct_residual: float = 22.0
+    store: float = 9.0
+    unaligned_store: float = 48.0
+    # The whole launch.
+    start: float = 4200.0
+    cluster_start: float = 950.0
+    sum_start: float = 2000.0
+    kilobyte_of_dram: float = 0.6
+    kilobyte_of_parts: float = 0.75
+    # The card is held at a power limit, so idle SMs give the others part of their share as a faster clock.
+    idle_refund: float = 0.25
 
 
-def _max_accumulators(problem: GemmProblem) -> int:
+WEIGHTS = Weights()
+
+
+def _max_accumulators(problem: GemmProblem, pingpong: bool) -> int:
     """Of a thread's 240 registers, what the epilogue leaves for the product."""
     if problem.residual:
         return 160
-    return 192 if problem.bias or problem.activation or problem.return_preactivation else 208
+    is_plain = not (problem.bias or problem.activation or problem.return_preactivation)
+    return 208 if pingpong and is_plain else 192
 
 
 def candidate_tiles(problem: GemmProblem, target: Target) -> Iterator[GemmTile]:
     widths = range(PANEL_COLUMNS, hopper.MAX_MMA_COLUMNS + 1, 16)
     for (pingpong, rows), columns, cluster in itertools.product(_HEIGHTS, widths, _CLUSTERS):
         tile = GemmTile(rows, columns, pingpong, cluster)
-        if tile.accumulators > _max_accumulators(problem):
+        if tile.accumulators > _max_accumulators(problem, pingpong):
             continue
         yield tile
         ctas = cluster_tiles(problem, tile) * tile.ctas
@@ -56,31 +90,61 @@ def candidate_tiles(problem: GemmProblem, target: Target) -> Iterator[GemmTile]:
             yield from (replace(tile, parts=parts) for parts in _PARTS if parts <= most)
 
 
-def estimate_cycles(problem: GemmProblem, target: Target, tile: GemmTile, w: dict = W) -> float:
-    problem = fold_batch(problem)
-    a, b = operands(problem, tile)
-    tensor = hopper.mma_cycles(tile.rows, tile.columns, STEP_DEPTH)
-    shared = tile.rows / MMA_ROWS * (MMA_ROWS + tile.columns) + (a.bytes + b.bytes) / PANEL_ROW_BYTES
-    straddles = not b.k_major and tile.columns % PANEL_COLUMNS > 0
-    lines = (a.bytes / a.sharers + (w["l2b"] + w["mis"] * straddles) * b.bytes / b.sharers) / PANEL_ROW_BYTES
-    p = w["P"]
-    main = steps(problem, tile) * (tensor**p + (w["sh"] * shared) ** p + (w["l2"] * lines) ** p) ** (1 / p)
+def _slowest(*cycles: float) -> float:
+    """A soft maximum: units that are nearly as busy as the busiest get in its way."""
+    return float(sum(each**5 for each in cycles) ** (1 / 5))
 
-    whole = tile.parts == 1
-    elements = tile.rows * tile.columns / 256
-    direct = whole and problem.residual is not None and not stages_residual(problem, tile)
-    arithmetic = elements * (w["e0"] + w["eact"] * (whole and problem.activation is not None) + w["eres"] * direct)
-    unaligned = row_padding(problem.out) > 0
-    copies = (problem.out.itemsize / 2 * (1 + problem.return_preactivation)) if whole else 2
-    store = tile.panels / tile.row_blocks * 64 / tile.columns * elements * copies * (w["est"] + w["eun"] * unaligned)
-    if tile.pingpong:
-        each = max(main, main / 2 + arithmetic + store)
-    else:
-        each = main + arithmetic + (0 if defers_store(problem, tile) and not unaligned else store)
+
+def _step_cycles(problem: GemmProblem, target: Target, tile: GemmTile, busy_share: float, weights: Weights) -> float:
+    layouts = operands(problem, tile)
+    stage_bytes = sum(layout.bytes for layout in layouts)
+    # A product reads both operands for every 64 rows, and TMA writes them once.
+    shared_lines = tile.rows // MMA_ROWS * (MMA_ROWS + tile.columns) + stage_bytes / PANEL_ROW_BYTES
+    l2 = 0.0
+    for layout, array, weight in zip(
+        layouts, (problem.a, problem.b), (weights.l2_line_of_a, weights.l2_line_of_b), strict=True
+    ):
+        straddles = array.shape[-1] % PANEL_COLUMNS or (not layout.k_major and layout.extent % PANEL_COLUMNS)
+        l2 += layout.bytes / layout.sharers / PANEL_ROW_BYTES * (weight + weights.straddled_line * bool(straddles))
+    tensor = hopper.mma_cycles(tile.rows, tile.columns, STEP_DEPTH)
+    # With 64 rows, no second product is in flight to cover the gap between two steps.
+    tensor += weights.lone_product * (tile.rows == MMA_ROWS)
+    loads_in_flight = min(MAX_STAGES, target.shared_bytes // stage_bytes) - 1
+    return _slowest(tensor, weights.shared_line * shared_lines, l2 * busy_share, weights.load_latency / loads_in_flight)
+
+
+def _epilogue_cycles(problem: GemmProblem, tile: GemmTile, weights: Weights) -> tuple[float, float]:
+    """A tile's arithmetic and its stores, when both warpgroups share them."""
+    elements = tile.rows * tile.columns / (CONSUMERS * hopper.WARPGROUP_THREADS)
+    arithmetic = weights.rounding
+    words = 2.0
+    if tile.parts == 1:
+        arithmetic += weights.activation * (problem.activation is not None)
+        arithmetic += weights.direct_residual * (problem.residual is not None and not stages_residual(problem, tile))
+        words = problem.out.itemsize / 2 * (1 + problem.return_preactivation)
+    store = weights.store + weights.unaligned_store * (row_padding(problem.out) > 0)
+    overlap = round_up(tile.columns, PANEL_COLUMNS) / tile.columns
+    return elements * arithmetic, elements * words * overlap * store
+
+
+def estimate_cycles(problem: GemmProblem, target: Target, tile: GemmTile, weights: Weights = WEIGHTS) -> float:
     tiles, slots = cluster_tiles(problem, tile), target.sm_count // tile.ctas
-    waves = ceil_div(tiles, slots) * (1 - w["g"]) + w["g"] * tiles / slots
-    total = (waves - 1) * each + main + (arithmetic + store) * (1 + tile.pingpong) + w["t0"] + w["tcl"] * (tile.ctas > 1)
-    return total + (0 if whole else w["red"] + w["redb"] * 4 * tile.parts * problem.out.size)
+    waves = ceil_div(tiles, slots)
+    busy_share = tiles / (waves * slots)
+    main_loop = steps(problem, tile) * _step_cycles(problem, target, tile, busy_share, weights)
+    main_loop *= 1 - weights.idle_refund * min(0.3, 1 - busy_share)
+    arithmetic, store = _epilogue_cycles(problem, tile, weights)
+    if tile.pingpong:  # One warpgroup does a whole epilogue, under the other's main loop.
+        period, last = max(main_loop, main_loop / 2 + arithmetic + store), main_loop + 2 * (arithmetic + store)
+    else:
+        last = main_loop + arithmetic + store
+        period = last - defers_store(problem, tile) * (store / 2 if row_padding(problem.out) else store)
+
+    kilobytes = sum(array.bytes for array in (problem.a, problem.b, problem.residual, problem.out) if array) / 1024
+    cycles = _slowest((waves - 1) * period + last, weights.kilobyte_of_dram * kilobytes)
+    if tile.parts > 1:
+        cycles += weights.sum_start + weights.kilobyte_of_parts * parts_array(tile.parts, problem.out).bytes / 1024
+    return cycles + weights.start + weights.cluster_start * (tile.ctas > 1)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -18,7 +18,6 @@ CONSUMERS = 2
 _THREADS = (CONSUMERS + 1) * hopper.WARPGROUP_THREADS
 STEP_DEPTH = PANEL_COLUMNS
 MIN_STAGES, MAX_STAGES = 3, 8
-MAX_ACCUMULATORS = 208  # For each thread, of the 240 registers that it can have.
 _MAX_ACCUMULATORS_TO_DEFER = 128  # The rounded tile takes half as many registers again.
 
 
@@ -195,7 +194,7 @@ def default_schedule(problem: GemmProblem, target: Target, tile: GemmTile) -> Ge
 
 
 def lay_out(problem: GemmProblem, target: Target, tile: GemmTile) -> tuple[hopper.Ring, hopper.Staging, Arena]:
-    """The deepest ring that fits, or else the shallowest that works. A second staging slot matters less than a stage."""
+    """The deepest ring that fits, or else the shallowest that works. Staging slots get what is left."""
     stage_bytes = sum(operand.bytes for operand in operands(problem, tile))
     for stages in range(max(MIN_STAGES, min(MAX_STAGES, target.shared_bytes // stage_bytes)), MIN_STAGES - 1, -1):
         for slots in (4, 2, 1):
@@ -215,8 +214,7 @@ def _panel_map(buffer: Buffer | None) -> TensorMap | None:
 def _name(problem: GemmProblem, tile: GemmTile) -> str:
     shape = f"{problem.a.dtype}_{problem.m}x{problem.n}x{problem.k}_{problem.layout}"
     form = f"{'pingpong' if tile.pingpong else 'cooperative'}_{tile.rows}x{tile.columns}"
-    epilogue = [problem.bias and "bias", problem.activation, problem.residual and "residual"]
-    return "_".join(["jaxkern_gemm_sm90", shape, form, *filter(None, epilogue)])
+    return "_".join(["jaxkern_gemm_sm90", shape, form, *problem.epilogue])
 
 
 def plan_gemm(
@@ -230,7 +228,7 @@ def plan_gemm(
 
     builder = PlanBuilder()
     a, b = builder.operand(problem.a), builder.operand(problem.b)
-    bias, residual = (array and builder.operand(array) for array in (problem.bias, problem.residual))
+    bias, residual = map(builder.optional_operand, (problem.bias, problem.residual))
     out = builder.result(original.out).viewed_as(problem.out.shape)
     preactivation = builder.result(original.out).viewed_as(problem.out.shape) if problem.return_preactivation else None
     final = epilogue = Epilogue(out, preactivation, bias, residual, problem.activation)

@@ -63,12 +63,15 @@ class PlanBuilder:
         self._arenas: list[Arena] = []
 
     def operand(self, array: Array) -> Buffer:
-        assert not (self._tables or self._results or self._scratch)
+        assert not any((self._tables, self._results, self._scratch))
         self._operands += 1
         return self._newest(array)
 
+    def optional_operand(self, array: Array | None) -> Buffer | None:
+        return None if array is None else self.operand(array)
+
     def table(self, values: tuple[int, ...]) -> Buffer:
-        assert not (self._results or self._scratch)
+        assert not any((self._results, self._scratch))
         self._tables.append(values)
         return self._newest(Array((len(values),), "int32", 4))
 

@@ -93,14 +93,19 @@ class GemmProblem:
         return "".join("t" if transposed else "n" for transposed in (self.transpose_a, self.transpose_b))
 
     @property
+    def epilogue(self) -> tuple[str, ...]:
+        """The names of its stages, in order."""
+        stages = {"bias": self.bias, "saved": self.return_preactivation, str(self.activation): self.activation}
+        return tuple(name for name, present in {**stages, "residual": self.residual}.items() if present)
+
+    @property
     def is_empty(self) -> bool:
         return self.out.size == 0 or self.k == 0
 
     def __str__(self) -> str:
         batch = f"{math.prod(self.batch)} of " if math.prod(self.batch) != 1 else ""
-        epilogue = [self.bias and "bias", self.activation, self.residual and "residual"]
         product = f"{batch}{self.m} x {self.n} x {self.k} {self.layout.upper()} {self.a.dtype}"
-        return ", ".join([product, *filter(None, epilogue)])
+        return ", ".join([product, *self.epilogue])
 
 
 @dataclass(frozen=True)
@@ -170,7 +175,7 @@ class AttentionProblem:
     def __str__(self) -> str:
         sizes = f"B={math.prod(self.batch)} T={self.queries} S={self.keys} N={self.heads} K={self.kv_heads}"
         head = f"H={self.head_size}" + (f"/{self.value_size}" if self.value_size != self.head_size else "")
-        lengths = (self.query_lengths or self.key_lengths) and "lengths"
+        lengths = "lengths" if self.query_lengths or self.key_lengths else ""
         return ", ".join(filter(None, [f"{sizes} {head} {self.query.dtype}", "causal" * self.is_causal, lengths]))
 
 

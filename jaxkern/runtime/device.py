@@ -10,7 +10,7 @@ from jaxkern.runtime import launcher
 
 def _cuda_devices() -> list[jax.Device]:
     try:
-        return jax.local_devices(backend="cuda")
+        return list(jax.local_devices(backend="cuda"))
     except RuntimeError:
         return []
 

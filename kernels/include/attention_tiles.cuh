@@ -71,7 +71,10 @@ class TileQueue {
 
  public:
   DEVICE TileQueue(int* order, Sequences sequences)
-      : order_(order), sequences_(sequences), position_(blockIdx.x), next_(Order::listed ? order[position_] : position_) {}
+      : order_(order),
+        sequences_(sequences),
+        position_(blockIdx.x),
+        next_(Order::listed ? order[position_] : position_) {}
 
   DEVICE bool is_empty() const { return next_ >= Order::tiles; }
 

@@ -4,8 +4,9 @@
 #include "addend.cuh"
 #include "staging.cuh"
 
-// One warp's epilogue. With a deferred store a finished tile waits here, rounded, and leaves a panel at a time under the
-// next tile's first steps. A staged residual then takes its place in the same registers, under the steps after those.
+// One warp's epilogue. With a deferred store a finished tile waits here, rounded, and leaves a panel at a time under
+// the next tile's first steps. A staged residual then takes its place in the same registers, under the steps after
+// those.
 template <class Plan>
 class Epilogue {
   using T = typename Plan::Output;
@@ -125,7 +126,8 @@ class Epilogue {
   DEVICE void store_preactivation(Accumulator& block, int panel) {
     Packed<T, Stage::COLUMNS> rounded;
     UNROLL for (int pair = 0; pair < Stage::COLUMNS / 8; ++pair) {
-      UNROLL for (int half = 0; half < 2; ++half) rounded.set(half, pair, block.pair_at(half, first_column(panel) / 8 + pair));
+      UNROLL for (int half = 0; half < 2; ++half)
+          rounded.set(half, pair, block.pair_at(half, first_column(panel) / 8 + pair));
     }
     store(arrays_.preactivation, panel, rounded.words);
   }

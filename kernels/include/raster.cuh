@@ -12,6 +12,7 @@ template <u32 ROWS, u32 COLUMNS, u32 BAND, bool SERPENTINE>
 DEVICE Cell banded(u32 index) {
   constexpr u32 LAST_HEIGHT = (ROWS - 1) % BAND + 1;
   const u32 band = index / (BAND * COLUMNS), within = index % (BAND * COLUMNS);
-  const Cell cell = band < ROWS / BAND ? Cell{within % BAND, within / BAND} : Cell{within % LAST_HEIGHT, within / LAST_HEIGHT};
+  const Cell cell =
+      band < ROWS / BAND ? Cell{within % BAND, within / BAND} : Cell{within % LAST_HEIGHT, within / LAST_HEIGHT};
   return {band * BAND + cell.row, SERPENTINE && band % 2 ? COLUMNS - 1 - cell.column : cell.column};
 }

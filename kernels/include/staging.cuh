@@ -87,8 +87,7 @@ class Staging {
       if constexpr (sizeof(T) == 2) {
         asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                      :
-                     : "r"(slot + matrix_row(byte)), "r"(words[0]), "r"(words[1]),
-                       "r"(words[2]), "r"(words[3])
+                     : "r"(slot + matrix_row(byte)), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
                      : "memory");
       } else {
         UNROLL for (int half = 0; half < 2; ++half) {

@@ -71,7 +71,8 @@ class SharedOperand {
 
   // The descriptor of the slice that starts `depth` into the contraction.
   DEVICE Descriptor descriptor(int depth) const {
-    const u32 offset = K_MAJOR ? depth / PANEL_COLUMNS * PANEL_BYTES + depth % PANEL_COLUMNS * 2 : depth * PANEL_ROW_BYTES;
+    const u32 offset =
+        K_MAJOR ? depth / PANEL_COLUMNS * PANEL_BYTES + depth % PANEL_COLUMNS * 2 : depth * PANEL_ROW_BYTES;
     return {low_, offset / 16};
   }
 
@@ -117,7 +118,8 @@ DEVICE void multiply(Fragment<COLUMNS>& d, A a, B b, bool accumulate) {
 template <class T, int DEPTH, int COLUMNS, class A, class B>
 DEVICE void start(Fragment<COLUMNS>& d, A a, B b) {
   fence();
-  Instruction<T, COLUMNS>::template overwrite<A::TRANSPOSED, B::TRANSPOSED>(d.values, a.descriptor(0), b.descriptor(0), false);
+  Instruction<T, COLUMNS>::template overwrite<A::TRANSPOSED, B::TRANSPOSED>(d.values, a.descriptor(0), b.descriptor(0),
+                                                                            false);
   UNROLL for (int depth = MMA_DEPTH; depth < DEPTH; depth += MMA_DEPTH) {
     Instruction<T, COLUMNS>::template issue<A::TRANSPOSED, B::TRANSPOSED>(d.values, a.descriptor(depth),
                                                                           b.descriptor(depth), true);
