@@ -204,7 +204,7 @@ class Operation(Generic[P]):
         slices = [jax.ShapeDtypeStruct(x.shape[index in mapped :], x.dtype) for index, x in enumerate(moved)]
         shapes = self._full_shapes(slices, call)
         for index in mapped:
-            moved[index] = moved[index].reshape(len(moved[index]), *shapes[index])
+            moved[index] = moved[index].reshape(moved[index].shape[0], *shapes[index])
         results = self._primitive.bind(*moved, call=call)
         return results, [0 if mapped else None] * len(results)
 
