@@ -5,6 +5,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+_MANTISSA_BITS = {"bfloat16": 7, "float16": 10}
+
 
 def accumulator_type(*dtypes: Any) -> Any:
     """The type that holds all of these, and at least float32 where there are floats."""
@@ -37,5 +39,15 @@ def sum_to(array: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
     if not jnp.issubdtype(dtype, jnp.complexfloating):
         array = array.real
     if axes := [axis for axis, size in enumerate(padded_shape(shape, array.ndim)) if size != array.shape[axis]]:
-        array = widen(array).sum(axes)
+        array = widen(_as_rounded(array)).sum(axes)
     return array.reshape(shape).astype(dtype)
+
+
+def _as_rounded(array: jax.Array) -> jax.Array:
+    """Changes no value, but keeps XLA from cancelling a 16-bit array's rounding against the widening that follows.
+
+    It would then write the float32 values to memory, instead of summing them in the pass that makes them.
+    """
+    if array.dtype.name not in _MANTISSA_BITS:
+        return array
+    return jax.lax.reduce_precision(array, exponent_bits=8, mantissa_bits=_MANTISSA_BITS[array.dtype.name])

@@ -233,8 +233,8 @@ def _as_lengths(name: str, value: Any, batch: tuple[int, ...]) -> _Integers | No
 
 def _saturated(array: Any) -> Any:
     """As int32. Wider values saturate, so that they clamp as they should rather than wrap."""
-    own, limits = jnp.iinfo(array.dtype), np.iinfo(np.int32)
-    if own.max > limits.max:
+    if not np.can_cast(array.dtype, np.int32):
+        own, limits = np.iinfo(array.dtype), np.iinfo(np.int32)
         array = array.clip(array.dtype.type(max(own.min, limits.min)), array.dtype.type(limits.max))
     return array.astype(np.int32)
 

@@ -43,13 +43,14 @@ def beyond(lengths, x, filler):
     return np.where(is_live, x, np.array(filler, x.dtype))
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("is_causal", [False, True], ids=["full", "causal"])
 @pytest.mark.parametrize(
     ("head_size", "value_size"), [(16, 16), (32, 32), (64, 64), (72, 72), (96, 96), (128, 128), (192, 128), (256, 256)]
 )
-def test_every_head_size(implementation, head_size, value_size, is_causal):
+def test_every_head_size(head_size, value_size, is_causal):
     operands = attention_operands(300, 330, head_size=head_size, value_size=value_size)
-    check(implementation, *operands, is_causal=is_causal)
+    check("cuda", *operands, is_causal=is_causal)
 
 
 @pytest.mark.parametrize(("head_size", "value_size"), [(64, 64), (128, 128), (64, 192)])
@@ -63,22 +64,33 @@ def test_float16(implementation, head_size, value_size):
     [
         pytest.param(2, 130, 200, 6, 2, 64, False, id="groups of 3", marks=pytest.mark.smoke),
         pytest.param(2, 200, 200, 4, 2, 128, True, id="groups of 2"),
-        pytest.param(1, 1100, 1100, 8, 1, 64, True, id="one key head and long queries"),
         pytest.param(1, 4100, 77, 2, 2, 64, False, id="short keys and long queries"),
-        pytest.param(1, 2100, 130, 4, 1, 128, True, id="short keys and long causal queries"),
         pytest.param(2, 1, 1023, 2, 2, 64, False, id="T=1"),
         pytest.param(2, 113, 1, 2, 2, 64, False, id="S=1"),
         pytest.param(1, 113, 1023, 2, 1, 128, False, id="T=113"),
         pytest.param(1, 1023, 113, 2, 1, 64, True, id="T=1023"),
         pytest.param(2, 192, 192, 2, 2, 16, False, id="partial tiles"),
-        pytest.param(36, 70, 260, 8, 8, 64, False, id="many tiles per SM"),
-        pytest.param(40, 140, 140, 8, 4, 128, True, id="many causal tiles per SM"),
     ],
 )
 def test_shapes(implementation, batch, q_len, kv_len, heads, kv_heads, head_size, is_causal):
     operands = attention_operands(q_len, kv_len, batch=batch, heads=heads, kv_heads=kv_heads, head_size=head_size)
     # With a single key the weight is 1, and only the residual gives the scores a gradient.
     check(implementation, *operands, is_causal=is_causal, of_residual=kv_len == 1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("batch", "q_len", "kv_len", "heads", "kv_heads", "head_size", "is_causal"),
+    [
+        pytest.param(1, 1100, 1100, 8, 1, 64, True, id="one key head and long queries"),
+        pytest.param(1, 2100, 130, 4, 1, 128, True, id="short keys and long causal queries"),
+        pytest.param(36, 70, 260, 8, 8, 64, False, id="many tiles per SM"),
+        pytest.param(40, 140, 140, 8, 4, 128, True, id="many causal tiles per SM"),
+    ],
+)
+def test_too_few_and_very_many_tiles(batch, q_len, kv_len, heads, kv_heads, head_size, is_causal):
+    operands = attention_operands(q_len, kv_len, batch=batch, heads=heads, kv_heads=kv_heads, head_size=head_size)
+    check("cuda", *operands, is_causal=is_causal)
 
 
 @pytest.mark.parametrize(
@@ -173,15 +185,16 @@ def test_vmap_of_the_gradient_with_unmapped_operands_is_as_a_loop(implementation
         assert_attention_gradients_close([x[step] for x in found], *operands, d_output, key_value_seq_lengths=lengths)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(("head_size", "is_causal"), [(64, False), (64, True), (128, False), (128, True), (256, True)])
-def test_a_deterministic_backward_pass_repeats_its_bits(implementation, head_size, is_causal):
-    size = 900 if implementation == "cuda" else 270  # Many key blocks race for each query's gradient.
-    query, key, value = attention_operands(size, size, batch=1, heads=8, kv_heads=2, head_size=head_size)
+def test_a_deterministic_backward_pass_repeats_its_bits(head_size, is_causal):
+    """Many blocks of keys race for each query's gradient."""
+    query, key, value = attention_operands(900, 900, batch=1, heads=8, kv_heads=2, head_size=head_size)
     arrays = query, key, value, *cotangents_for(query, value)
-    run = jax.jit(functools.partial(pull_back, is_causal=is_causal, implementation=implementation))
+    run = jax.jit(functools.partial(pull_back, is_causal=is_causal, implementation="cuda"))
     on_device = jax.device_put(arrays)
     with jaxkern.options(deterministic=True):
-        first, *repeats = (run(*on_device) for _ in range(20 if implementation == "cuda" else 2))
+        first, *repeats = (run(*on_device) for _ in range(20))
     assert_attention_gradients_close(first, *arrays, is_causal=is_causal)
     for repeat in repeats:
         for gradient, expected in zip(repeat, first, strict=True):

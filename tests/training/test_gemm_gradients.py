@@ -118,6 +118,13 @@ def test_bias_and_residual_gradients_are_summed_in_float32(implementation):
     assert gradients["bias"].tolist() == gradients["residual"].tolist() == [4096] * 8
 
 
+def test_subnormal_float16_cotangents_reach_the_bias(implementation):
+    (a, b), d_result = gemm_operands(64, 8, 8, jnp.float16), np.full((64, 8), 2.0**-22, np.float16)
+    run = functools.partial(result_and_gradients, implementation=implementation)
+    _, gradients = jax.jit(run)({"a": a, "b": b, "bias": normal(8, jnp.float16)}, d_result)
+    assert gradients["bias"].tolist() == [2.0**-16] * 8
+
+
 class TestLongContractions:
     """With few tiles, the kernel splits k and adds up the parts in a fixed order."""
 

@@ -72,6 +72,7 @@ class TestForCuda:
         names = operations(stablehlo)
         assert count_launches(stablehlo) == 3
         assert [names.count(name) for name in ("tanh", "reduce", "transpose", "dot_general")] == [1, 1, 0, 0]
+        assert "reduce_precision" in names, "without it, XLA stores the bias gradient's terms in float32"
         assert stablehlo.count("f32>) -> tensor<2x128x256xbf16>") == 1
 
     @pytest.mark.smoke
