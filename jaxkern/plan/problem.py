@@ -108,11 +108,31 @@ class GemmProblem:
         return ", ".join([product, *self.epilogue])
 
 
+# Attention's operands in the order that kernels take them, each with its rank apart from batch axes.
+ATTENTION_RANKS = {
+    "query": 3,
+    "key": 3,
+    "value": 3,
+    "query_lengths": 0,
+    "key_lengths": 0,
+    "q_offsets": 0,
+    "bias": 3,
+    "mask": 3,
+    "query_segments": 1,
+    "key_segments": 1,
+    "sinks": 1,
+    "alibi_slopes": 1,
+    "dropout_seeds": 2,
+}
+
+
 @dataclass(frozen=True)
 class AttentionProblem:
     """Queries `[..., T, N, H]` on keys `[..., S, K, H]` and values `[..., S, K, Hv]`, with a positive `scale`.
 
     The lengths and offsets have batch axes only. `q_offset` holds for every sequence when there are no `q_offsets`.
+    `bias` and `mask` are `[..., N, T, S]`, of which any may be 1. Segment ids are int32 `[..., T]` and `[..., S]`, sinks
+    and slopes float32 `[..., N]`, and `dropout_seeds` uint32 `[..., N or 1, 2]`. `window` is `(left, right)`.
     """
 
     query: Array
@@ -121,9 +141,19 @@ class AttentionProblem:
     query_lengths: Array | None = None
     key_lengths: Array | None = None
     q_offsets: Array | None = None
+    bias: Array | None = None
+    mask: Array | None = None
+    query_segments: Array | None = None
+    key_segments: Array | None = None
+    sinks: Array | None = None
+    alibi_slopes: Array | None = None
+    dropout_seeds: Array | None = None
     scale: float = 1.0
     is_causal: bool = False
     q_offset: int = 0
+    window: tuple[int, int] | None = None
+    softcap: float | None = None
+    dropout_rate: float = 0.0
     return_residual: bool = False
     algorithm: Any = None
 
@@ -132,9 +162,19 @@ class AttentionProblem:
         return (self.query_lengths, self.key_lengths, self.q_offsets)
 
     @property
+    def operands(self) -> dict[str, Array]:
+        """Those that are present, by name and in order."""
+        return {name: array for name in ATTENTION_RANKS if (array := getattr(self, name))}
+
+    @property
     def batch(self) -> tuple[int, ...]:
-        tensors = (array.shape[:-3] for array in (self.query, self.key, self.value))
-        return _broadcast(*tensors, *(array.shape for array in self.sequence_arrays if array))
+        return _broadcast(*(x.shape[: len(x.shape) - ATTENTION_RANKS[name]] for name, x in self.operands.items()))
+
+    @property
+    def band(self) -> tuple[int | None, int | None]:
+        """How far before and after its own position a query sees, or `None` where there is no bound."""
+        before, after = self.window or (None, None)
+        return before, 0 if self.is_causal else after
 
     @property
     def queries(self) -> int:
@@ -175,8 +215,19 @@ class AttentionProblem:
     def __str__(self) -> str:
         sizes = f"B={math.prod(self.batch)} T={self.queries} S={self.keys} N={self.heads} K={self.kv_heads}"
         head = f"H={self.head_size}" + (f"/{self.value_size}" if self.value_size != self.head_size else "")
-        lengths = "lengths" if self.query_lengths or self.key_lengths else ""
-        return ", ".join(filter(None, [f"{sizes} {head} {self.query.dtype}", "causal" * self.is_causal, lengths]))
+        features = {
+            "causal": self.is_causal,
+            "window": self.window,
+            "lengths": self.query_lengths or self.key_lengths,
+            "segments": self.query_segments,
+            "mask": self.mask,
+            "bias": self.bias,
+            "softcap": self.softcap,
+            "sinks": self.sinks,
+            "ALiBi": self.alibi_slopes,
+            "dropout": self.dropout_seeds,
+        }
+        return ", ".join([f"{sizes} {head} {self.query.dtype}", *(name for name, given in features.items() if given)])
 
 
 @dataclass(frozen=True)
@@ -185,6 +236,9 @@ class AttentionBackwardProblem:
 
     The operands are the forward ones, then `output`, `residual`, `d_output` and, if there is one, `d_residual`. Every
     gradient has the whole batch: summing over the axes along which its operand was broadcast is left to the caller.
+
+    Two more results may follow, which would be too large that way: `d_bias` has the bias's last three axes, and
+    `d_slopes` is `[..., N]`. Each is summed over the batch axes where its size is 1.
     """
 
     forward: AttentionProblem
@@ -193,6 +247,8 @@ class AttentionBackwardProblem:
     d_output: Array
     d_residual: Array | None = None
     wanted: tuple[bool, bool, bool] = (True, True, True)
+    d_bias: Array | None = None
+    d_slopes: Array | None = None
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -211,5 +267,6 @@ class AttentionBackwardProblem:
         return self.forward.is_empty or 0 in self.batch
 
     def __str__(self) -> str:
-        names = (name for name, wanted in zip(("dQ", "dK", "dV"), self.wanted, strict=True) if wanted)
+        flags = (*self.wanted, self.d_bias, self.d_slopes)
+        names = (name for name, wanted in zip(("dQ", "dK", "dV", "dBias", "dSlopes"), flags, strict=True) if wanted)
         return f"{self.forward}, for {' '.join(names)}"
