@@ -21,12 +21,14 @@ def run_suites(names: Sequence[str], path: Path) -> bool:
 
     runs = {}
     for name in names:
+        suite_start = time.perf_counter()
         run = runs[name] = results.new_run()
         say(f"{name}: {SUITES[name].about} ({run['card']})")
         for row in SUITES[name].rows():
             run["rows"].append(row)
             results.save(path, name, run)
             say(f"  {report.progress_line(row)}")
+        say(f"{name} took {time.perf_counter() - suite_start:.0f} s")
     print(f"\n{report.summary(runs)}\n\nWrote {path}")
     return not any("failure" in row for run in runs.values() for row in run["rows"])
 
@@ -35,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="python -m bench",
         description=__doc__,
-        epilog="suites:\n" + "\n".join(f"  {name:20}{suite.about}" for name, suite in SUITES.items()),
+        epilog="suites:\n" + "\n".join(f"  {name:25}{suite.about}" for name, suite in SUITES.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("suites", nargs="*", metavar="suite", help="the suites to run (default: all), or 'report'")

@@ -1,22 +1,25 @@
 """One problem given to several contenders: compiled ahead, checked against float32, then timed."""
 
+import functools
 import importlib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from bench.results import Row
-from bench.timing import Clock, Contender, compare, input_set_count
+from bench.results import Row, failed
+from bench.timing import Clock, Contender, Timing, compare, input_set_count
 
 # Rounding to bf16 costs up to 0.004, and contenders round two or three times. A missed tile or mask costs about 1.
 TOLERANCE = 0.02
 SAMPLED_ROWS = 48
+
+Arrays: TypeAlias = jax.Array | tuple[jax.Array, ...]
 
 
 @dataclass(frozen=True)
@@ -29,16 +32,16 @@ class Case:
         jax_contenders: The first is the subject, against which the others are rated. Each is traced in a worker
             thread, so one that needs a context manager enters it itself.
         torch_contenders: These see the same memory, as tensors.
-        sample: From a result and the inputs, some rows of the result.
+        sample: From a result and the inputs, some rows of the result, in one array or several.
         reference: From the inputs, those rows computed in float32.
     """
 
     name: str
     flops: float
     make_inputs: Callable[[jax.Array], tuple[jax.Array, ...]]
-    sample: Callable[..., jax.Array]
-    reference: Callable[..., jax.Array]
-    jax_contenders: Mapping[str, Callable[..., jax.Array]]
+    sample: Callable[..., Arrays]
+    reference: Callable[..., Arrays]
+    jax_contenders: Mapping[str, Callable[..., Arrays]]
     torch_contenders: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
 
 
@@ -54,16 +57,23 @@ def worst_row_error(actual: ArrayLike, expected: ArrayLike) -> float:
     return float((np.abs(np.asarray(actual, np.float32) - exact) / scale).max())
 
 
-def measure(cases: Sequence[Case], clock: Clock | None = None) -> Iterator[Row]:
-    """A row for each case. One that fails says why, and costs the others nothing."""
+def worst_error(actual: Arrays, expected: Arrays) -> float:
+    """The worst row of any of the arrays."""
+    errors = jax.tree.leaves(jax.tree.map(worst_row_error, actual, expected))
+    return float(np.max(errors))  # Python's `max` can skip a NaN.
+
+
+def measure(cases: Sequence[Case], clock: Clock | None = None, *, sustained: bool, **rounds: Any) -> Iterator[Row]:
+    """A row for each case. One that fails says why, and costs the others nothing. The keywords are `compare`'s."""
+    race = functools.partial(compare, clock=clock, sustained=sustained, **rounds)
     # Leaving the pool waits for it, which keeps XLA's autotuner off the card while anything is timed.
     with ThreadPoolExecutor() as pool:
         programs = [_Programs(case, pool) for case in cases]
     for case, compiled in zip(cases, programs, strict=True):
         try:
-            row = _measure_one(case, compiled, clock)
+            row = _measure_one(case, compiled, race)
         except Exception as error:
-            row = Row(name=case.name, failure=f"{type(error).__name__}: {error}")
+            row = failed(case.name, error)
         yield row
 
 
@@ -83,7 +93,7 @@ class _Programs:
         self.reference = start(case.reference, *inputs, xla_gpu_enable_triton_gemm=False)
 
 
-def _measure_one(case: Case, programs: _Programs, clock: Clock | None) -> Row:
+def _measure_one(case: Case, programs: _Programs, race: Callable[..., Mapping[str, Timing]]) -> Row:
     make_inputs = programs.make_inputs.result()
     seeds = range(input_set_count(programs.input_bytes))
     input_sets = jax.block_until_ready([make_inputs(jax.random.key(seed)) for seed in seeds])
@@ -92,13 +102,11 @@ def _measure_one(case: Case, programs: _Programs, clock: Clock | None) -> Row:
 
     expected = programs.reference.result()(*input_sets[0])
     sample = jax.jit(case.sample)
-    errors = {
-        name: worst_row_error(sample(_result(each), *input_sets[0]), expected) for name, each in contenders.items()
-    }
+    errors = {name: worst_error(sample(_result(each), *input_sets[0]), expected) for name, each in contenders.items()}
     if wrong := {name: error for name, error in errors.items() if not error <= TOLERANCE}:
         raise ArithmeticError(f"errors over {TOLERANCE} against float32: {wrong}")
 
-    timings = compare(contenders, sustained=True, clock=clock)
+    timings = race(contenders)
     return Row(
         name=case.name,
         flops=case.flops,
@@ -115,7 +123,7 @@ def _torch_contender(function: Callable[..., Any], input_sets: Sequence[Sequence
     return Contender(function, tensor_sets, wait=lambda _: synchronize())
 
 
-def _result(contender: Contender) -> jax.Array:
+def _result(contender: Contender) -> Arrays:
     result = contender.call(*contender.input_sets[0])
     contender.wait(result)
-    return result if isinstance(result, jax.Array) else jax.dlpack.from_dlpack(result)
+    return result if isinstance(result, jax.Array | tuple) else jax.dlpack.from_dlpack(result)

@@ -133,6 +133,8 @@ MODELS = (
     Gemm(8192, 3072, 768, "NN", epilogue="bias + gelu", model="GPT-2 MLP in"),
     Gemm(8192, 768, 3072, "NN", epilogue="bias + residual", model="GPT-2 MLP out"),
     Gemm(2048, 50257, 768, "NN", model="GPT-2 logits"),
+    Gemm(768, 3072, 16384, "TN", model="GPT-2 MLP in, weight gradient"),
+    Gemm(768, 768, 16384, "TN", model="GPT-2 attention out, weight gradient"),
     Gemm(8192, 768, 65, "NN", model="character GPT, gradient through 65 logits"),
     Gemm(64 * 197, 2304, 768, "NT", model="ViT-B/16 QKV"),
     Gemm(16384, 384, 1536, "NT", epilogue="bias + residual", model="MiniLM MLP out"),

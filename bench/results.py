@@ -49,6 +49,10 @@ class Run(TypedDict):
     rows: list[Row]
 
 
+def failed(name: str, error: Exception) -> Row:
+    return Row(name=name, failure=f"{type(error).__name__}: {error}")
+
+
 def new_run() -> Run:
     device = jax.devices()[0]
     installed = {each.name.replace("_", "-"): each.version for each in metadata.distributions() if each.name}

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
-from bench import attention, gemm, startup
+from bench import attention, gemm, memory, schedules, startup, training
 from bench.case import Case, measure
 from bench.results import Row
 
@@ -15,15 +16,39 @@ class Suite:
     needs_gpu: bool = True
 
 
-def comparison(about: str, cases: Iterable[Case]) -> Suite:
+def comparison(about: str, cases: Iterable[Case], *, sustained: bool, **rounds: Any) -> Suite:
+    """Sustained times cost seconds for each case, where busy times cost tenths."""
     listed = list(cases)
-    return Suite(about, lambda: measure(listed))
+    return Suite(about, lambda: measure(listed, sustained=sustained, **rounds))
+
+
+def rule_comparison(about: str, rule: schedules.Rule) -> Suite:
+    """A rule is worth a percent or two, which takes more rounds to see. In even numbers, each side leads as often."""
+    return comparison(about, rule.cases(), sustained=True, busy_rounds=18, sustained_rounds=8)
 
 
 SUITES = {
-    "gemm": comparison("dense products against XLA and cuBLAS", (shape.case() for shape in gemm.DENSE)),
-    "attention": comparison("forward attention against cuDNN", (shape.case() for shape in attention.FORWARD)),
-    "gemm-models": comparison("products of public models", (shape.case() for shape in gemm.MODELS)),
-    "attention-models": comparison("attention of public models", (shape.case() for shape in attention.MODELS)),
+    "gemm": comparison("dense products against XLA and cuBLAS", (shape.case() for shape in gemm.DENSE), sustained=True),
+    "attention": comparison(
+        "forward attention against cuDNN", (shape.case() for shape in attention.FORWARD), sustained=True
+    ),
+    "attention-training": comparison(
+        "attention and its gradients against cuDNN", (step.case() for step in training.ATTENTION), sustained=True
+    ),
+    "attention-deterministic": comparison(
+        "attention and its gradients, deterministic against the default",
+        (step.deterministic_case() for step in training.ATTENTION),
+        sustained=False,
+    ),
+    "dense-training": comparison(
+        "a dense layer and its gradients against XLA", (step.case() for step in training.DENSE), sustained=True
+    ),
+    "memory": Suite("temporary memory of attention and its gradients", memory.rows),
+    "gemm-models": comparison("products of public models", (shape.case() for shape in gemm.MODELS), sustained=False),
+    "attention-models": comparison(
+        "attention of public models", (shape.case() for shape in attention.MODELS), sustained=False
+    ),
+    "raster": rule_comparison("one band over all rows of tiles, on against off", schedules.RASTER),
+    "grid": rule_comparison("the fewest CTAs that add no wave, on against off", schedules.GRID),
     "startup": Suite("import and compilation times; needs no GPU", startup.rows, needs_gpu=False),
 }

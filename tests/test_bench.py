@@ -1,8 +1,10 @@
 """The benchmark's arithmetic, alternation and reporting, with a simulated card in place of a GPU."""
 
 import dataclasses
+import functools
 import itertools
 import json
+import re
 import weakref
 from xml.etree import ElementTree
 
@@ -12,13 +14,18 @@ import numpy as np
 import pytest
 
 import jaxkern
-from bench import attention, gemm, report, results, startup
+from bench import attention, gemm, memory, report, results, schedules, startup, training
 from bench.__main__ import main
 from bench.attention import Attention
-from bench.case import measure, worst_row_error
+from bench.case import measure, worst_error, worst_row_error
 from bench.gemm import Gemm
-from bench.suites import SUITES, Suite
+from bench.suites import SUITES, Suite, comparison, rule_comparison
 from bench.timing import Clock, Contender, Timing, compare, input_set_count, running_orders
+from bench.training import AttentionStep, DenseStep
+from jaxkern.dispatch.gemm import GEMM_RULES
+from jaxkern.dispatch.rules import Request
+from jaxkern.plan.target import NAMED_TARGETS
+from tests.checks import count_launches, lower_for_cuda
 
 
 class FakeCard(Clock):
@@ -159,7 +166,22 @@ class SteadyClock(Clock):
 @pytest.fixture
 def measure_without_cupti(monkeypatch):
     monkeypatch.setattr("bench.timing.ROTATED_BYTES", 100_000)
-    return lambda *cases: list(measure(cases, SteadyClock()))
+    return lambda *cases: list(measure(cases, SteadyClock(), sustained=True))
+
+
+@pytest.fixture
+def jaxkern_on_xla(monkeypatch):
+    """Runs the contenders that ask for jaxkern's CUDA kernels on its reference."""
+
+    def on_xla(operation, *args, **named):
+        return operation(*args, **named | {"implementation": "xla"})
+
+    for name in ("gemm", "attention"):
+        monkeypatch.setattr(jaxkern, name, functools.partial(on_xla, getattr(jaxkern, name)))
+
+
+def input_types(case):
+    return jax.eval_shape(case.make_inputs, jax.random.key(0))
 
 
 def with_contenders(shape, **contenders):
@@ -168,9 +190,8 @@ def with_contenders(shape, **contenders):
 
 @pytest.mark.parametrize("shape", SMALL_GEMMS, ids=name_of)
 @pytest.mark.parametrize("peer", ["XLA", "cuBLAS"])
-def test_gemm_peers_compute_what_jaxkern_does(shape, peer, measure_without_cupti, monkeypatch):
-    real_gemm = jaxkern.gemm
-    monkeypatch.setattr(jaxkern, "gemm", lambda *args, **named: real_gemm(*args, **named | {"implementation": "xla"}))
+@pytest.mark.usefixtures("jaxkern_on_xla")
+def test_gemm_peers_compute_what_jaxkern_does(shape, peer, measure_without_cupti):
     case = shape.case()
     if peer == "XLA":
         case = dataclasses.replace(case, torch_contenders={})
@@ -220,18 +241,194 @@ def test_operations_are_counted_for_live_tokens_and_halved_when_causal():
 @pytest.mark.parametrize("shape", [*gemm.DENSE, *gemm.MODELS, *attention.FORWARD, *attention.MODELS], ids=name_of)
 def test_every_benchmark_has_a_cuda_kernel(shape):
     case = shape.case()
-    inputs = jax.eval_shape(case.make_inputs, jax.random.key(0))
-    (call,) = jaxkern.explain(case.jax_contenders["jaxkern"], *inputs, target="h100").calls
+    (call,) = jaxkern.explain(case.jax_contenders["jaxkern"], *input_types(case), target="h100").calls
     assert call.implementation == "cuda"
+
+
+CAUSAL_STEP = AttentionStep(Attention(2, 70, 4, 2, 32, causal=True))
+
+
+@pytest.mark.parametrize(
+    "make_case",
+    [
+        CAUSAL_STEP.case,
+        AttentionStep(Attention(2, 70, 2, 2, 64)).case,
+        CAUSAL_STEP.deterministic_case,
+        DenseStep(70, 40, 65).case,
+    ],
+    ids=["causal and grouped", "plain", "deterministic", "dense"],
+)
+@pytest.mark.usefixtures("jaxkern_on_xla")
+def test_training_steps_agree_with_their_references(make_case, measure_without_cupti, monkeypatch):
+    real_attention = jax.nn.dot_product_attention
+    monkeypatch.setattr(
+        jax.nn,
+        "dot_product_attention",
+        lambda *args, **named: real_attention(*args, **named | {"implementation": "xla"}),
+    )
+    monkeypatch.setattr(training, "REFERENCE_BLOCK", 32)
+    (row,) = measure_without_cupti(make_case())
+    assert "failure" not in row
+    assert len(row["errors"]) == 2
+    assert all(0 < error < 0.02 for error in row["errors"].values())
+
+
+@pytest.mark.parametrize("step", [CAUSAL_STEP, DenseStep(70, 40, 65)], ids=["attention", "dense"])
+@pytest.mark.usefixtures("jaxkern_on_xla")
+def test_the_check_sees_a_tenth_too_much_in_any_result_of_a_step(step):
+    case = step.case()
+    inputs = case.make_inputs(jax.random.key(0))
+    right, expected = jax.jit(case.jax_contenders["jaxkern"])(*inputs), jax.jit(case.reference)(*inputs)
+    assert [x.shape for x in right] == [x.shape for x in (inputs[3], *inputs[:3])]
+    for spoiled in right:
+        assert worst_error(case.sample([x * 1.1 if x is spoiled else x for x in right]), expected) > 0.02
+
+
+@pytest.mark.usefixtures("jaxkern_on_xla")
+def test_rounding_is_allowed_in_a_gradient_that_cancels_but_a_small_one_must_be_there():
+    case = AttentionStep(Attention(1, 512, 1, 1, 32, causal=True)).case()
+    inputs = case.make_inputs(jax.random.key(0))
+    output, d_query, d_key, d_value = jax.jit(case.jax_contenders["jaxkern"])(*inputs)
+    error = functools.partial(worst_error, expected=jax.jit(case.reference)(*inputs))
+    assert np.abs(d_query[0, 0]).max() < 1e-4
+    assert error(case.sample((output, d_query.at[0, 0].add(0.004), d_key, d_value))) < 0.02
+    assert error(case.sample((output, d_query.at[0, 0].add(0.2), d_key, d_value))) > 0.02
+    assert np.abs(d_key[0, -1]).max() < 0.02 * np.abs(d_key).max()
+    assert error(case.sample((output, d_query, d_key.at[0, -1].set(0), d_value))) > 0.02
+
+
+def test_a_nan_in_a_later_array_is_not_skipped():
+    ones = jnp.ones((1, 2))
+    assert np.isnan(worst_error((ones, ones * jnp.nan), (ones, ones)))
+
+
+def test_the_reference_for_gradients_never_holds_all_the_scores():
+    length = 16384
+    case = AttentionStep(Attention(1, length, 1, 1, 128, causal=True)).case()
+    analysis = jax.jit(case.reference).lower(*input_types(case)).compile().memory_analysis()
+    assert analysis.temp_size_in_bytes < 4 * length**2 / 2
+
+
+def test_a_step_counts_the_operations_of_its_backward_pass():
+    assert AttentionStep(Attention(2, 10, 4, 1, 32)).case().flops == 3.5 * 4 * 2 * 4 * 10 * 10 * 32
+    assert DenseStep(3, 5, 7).case().flops == 3 * 2 * 3 * 5 * 7
+
+
+@pytest.mark.parametrize(
+    "step", [*training.ATTENTION, *map(AttentionStep, memory.SHAPES), *training.DENSE], ids=name_of
+)
+def test_every_training_step_runs_on_cuda_kernels_in_both_directions(step):
+    case = step.case()
+    calls = jaxkern.explain(case.jax_contenders["jaxkern"], *input_types(case), target="h100").calls
+    operations = ["gemm"] * 3 if isinstance(step, DenseStep) else ["attention", "attention_backward"]
+    assert [(call.op, call.implementation) for call in calls] == [(operation, "cuda") for operation in operations]
+
+
+def test_the_deterministic_contender_is_the_subject_and_asks_for_it_in_both_passes():
+    case = CAUSAL_STEP.deterministic_case()
+    subject, peer = (str(jax.make_jaxpr(each)(*input_types(case))) for each in case.jax_contenders.values())
+    assert re.findall(r"deterministic=(\w+)", subject) == ["True", "True"]
+    assert re.findall(r"deterministic=(\w+)", peer) == ["False", "False"]
+
+
+def test_the_memory_figure_exposes_quadratic_growth(monkeypatch):
+    def with_all_scores(query, key, value, **_):
+        return jax.nn.dot_product_attention(query, key, value, implementation="xla")
+
+    monkeypatch.setattr(jaxkern, "attention", with_all_scores)
+    shapes = [Attention(1, 1024, 2, 2, 32), Attention(1, 4096, 2, 2, 32), Attention(1, 64, 3, 2, 32)]
+    short, long, impossible = memory.rows(shapes)
+    assert short["value"] > 1024 / (3 * 32)
+    assert long["value"] > 2 * short["value"]
+    assert impossible["failure"].startswith("ValueError")
+
+
+H100 = NAMED_TARGETS["h100"]
+
+
+def schedule_of(plan):
+    """Its tile, its band and its number of CTAs."""
+    tile, band = re.fullmatch(r"(.*), bands of (\d+) tile rows", plan.summary).groups()
+    return tile, int(band), plan.launches[0].grid[0]
+
+
+def dispatched_plan(shape):
+    problem = schedules.problem_of(shape)
+    (call,) = jaxkern.explain(shape.ours, *input_types(shape.case()), target="h100").calls
+    plan = GEMM_RULES.choose(problem, H100, Request("cuda")).plan
+    assert [kernel.name for kernel in call.kernels] == [launch.kernel.name for launch in plan.launches]
+    return plan
+
+
+@pytest.mark.parametrize("shape", schedules.RASTER.shapes, ids=name_of)
+def test_the_raster_suite_changes_only_the_band_of_what_dispatch_picks(shape):
+    plans = schedules.RASTER.plans(shape, H100)
+    assert plans["on"] == dispatched_plan(shape)
+    tile, band, ctas = schedule_of(plans["on"])
+    assert band == shape.m // int(tile.split()[0]) > 16
+    assert schedule_of(plans["off"]) == (tile, 16, ctas)
+
+
+@pytest.mark.parametrize("shape", schedules.GRID.shapes, ids=name_of)
+def test_the_grid_suite_changes_only_the_ctas_of_what_dispatch_picks(shape):
+    plans = schedules.GRID.plans(shape, H100)
+    assert plans["on"] == dispatched_plan(shape)
+    tile, band, ctas = schedule_of(plans["on"])
+    assert ctas < H100.sm_count
+    assert schedule_of(plans["off"]) == (tile, band, H100.sm_count)
+
+
+@pytest.mark.parametrize("rule", [schedules.RASTER, schedules.GRID], ids=["raster", "grid"])
+def test_a_rule_is_never_timed_against_itself(rule):
+    with pytest.raises(ValueError, match="changes nothing for 256 x 256 x 256 NN on h100"):
+        rule.plans(Gemm(256, 256, 256, "NN"), H100)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rule", [schedules.RASTER, schedules.GRID], ids=["raster", "grid"])
+def test_the_sides_of_a_rule_lower_to_different_launches(rule):
+    case = next(rule.cases())
+    with jaxkern.options(target="h100"):
+        on, off = (lower_for_cuda(side, *input_types(case)) for side in case.jax_contenders.values())
+    assert list(case.jax_contenders) == ["on", "off"]
+    assert count_launches(on) == count_launches(off) == 1
+    assert re.search("custom_call @jaxkern.*", on)[0] != re.search("custom_call @jaxkern.*", off)[0]
+
+
+def test_a_suite_takes_the_times_and_the_rounds_that_it_asks_for(monkeypatch):
+    def on_a_fake_card(contenders, clock, **settings):
+        return card.compare(dict.fromkeys(contenders, 1e-3), **settings)
+
+    shape = SMALL_GEMMS[3]
+    cases = [with_contenders(shape, on=shape.xla, off=shape.xla)]
+    monkeypatch.setattr("bench.timing.ROTATED_BYTES", 1)
+    monkeypatch.setattr("bench.case.compare", on_a_fake_card)
+    monkeypatch.setattr(schedules.Rule, "cases", lambda _: cases)
+    suites = [comparison("", cases, sustained=flag) for flag in (False, True)] + [rule_comparison("", schedules.GRID)]
+    seconds, sustained = [], []
+    for suite in suites:
+        card = FakeCard()
+        (row,) = suite.rows()
+        seconds.append(card.wall)
+        sustained.append(bool(row["sustained_us"]))
+    assert sustained == [False, True, True]
+    assert seconds[0] < 0.5
+    assert 1.5 * seconds[1] < seconds[2] < 6
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "shape", [Gemm(2048, 2048, 2048, "NT"), Attention(4, 1024, 8, 8, 128, causal=True, padded=True)], ids=name_of
+    "shape",
+    [
+        Gemm(2048, 2048, 2048, "NT"),
+        Attention(4, 1024, 8, 8, 128, causal=True, padded=True),
+        AttentionStep(Attention(4, 1024, 8, 2, 128, causal=True)),
+    ],
+    ids=name_of,
 )
 def test_cupti_sees_every_contender(shape):
     pytest.importorskip("torch")
-    (row,) = measure([shape.case()])
+    (row,) = measure([shape.case()], sustained=True)
     assert "failure" not in row
     for microseconds in row["busy_us"].values():
         assert 1e12 < row["flops"] / (microseconds * 1e-6) < 1e15  # A Hopper's peak is just under 1e15 a second.
@@ -326,11 +523,12 @@ def test_a_run_replaces_its_own_suite_and_is_saved_case_by_case(tmp_path, monkey
 
 
 @pytest.mark.parametrize(("rows", "status"), [(2, 0), (3, 1)], ids=["all pass", "one fails"])
-def test_the_command_runs_then_reports(rows, status, page, monkeypatch):
+def test_the_command_runs_then_reports(rows, status, page, monkeypatch, capsys):
     out = ["--out", str(page.with_name("results.json"))]
     monkeypatch.setitem(SUITES, "rule", Suite("a rule", lambda: iter(MADE_UP_RUN["rows"][:rows]), needs_gpu=False))
     monkeypatch.setattr(report, "PAGE", page)
     assert main(["rule", *out]) == status
+    assert re.search(r"rule took \d+ s", capsys.readouterr().out)
     assert main(["report", *out]) == 0
     assert "**2.000**" in page.read_text()
 

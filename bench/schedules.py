@@ -1,0 +1,91 @@
+"""The two rules that schedule a product's tiles, each on against off, on the tile that dispatch picks.
+
+Both sides are built as plans and run directly. Contenders are traced side by side in threads, so patching the planner
+for one would change the other too.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import jax
+
+from bench.case import Case
+from bench.gemm import Gemm
+from jaxkern.ops.options import current_options
+from jaxkern.plan.gemm_cost import best_tiles
+from jaxkern.plan.gemm_sm90 import GemmSchedule, GemmTile, cluster_tiles, default_schedule, plan_gemm
+from jaxkern.plan.order import BAND_ROWS
+from jaxkern.plan.plan import Declined, Plan
+from jaxkern.plan.problem import Array, GemmProblem
+from jaxkern.plan.target import Target
+from jaxkern.runtime.call import run_plan
+from jaxkern.runtime.device import target_for
+
+
+@dataclass(frozen=True)
+class Rule:
+    """`without` undoes the rule in a schedule. `shapes` are plain products, with no batch and no epilogue."""
+
+    without: Callable[[GemmSchedule, GemmProblem, Target, GemmTile], GemmSchedule]
+    shapes: Sequence[Gemm]
+
+    def cases(self) -> Iterator[Case]:
+        for shape in self.shapes:
+            sides = {side: functools.partial(self._run, shape, side) for side in ("on", "off")}
+            yield replace(shape.case(), jax_contenders=sides, torch_contenders={})
+
+    def plans(self, shape: Gemm, target: Target) -> dict[str, Plan]:
+        problem = problem_of(shape)
+        tile = next(iter(best_tiles(problem, target).values()))
+
+        def plan(schedule: GemmSchedule) -> Plan:
+            if isinstance(verdict := plan_gemm(problem, target, tile, schedule), Declined):
+                raise ValueError(f"{shape.name} has no plan on {target.name}: {verdict.reason}")
+            return verdict
+
+        default = default_schedule(problem, target, tile)
+        on, off = plan(default), plan(self.without(default, problem, target, tile))
+        if on.steps == off.steps:
+            raise ValueError(f"the rule changes nothing for {shape.name} on {target.name}: {on.summary}")
+        return {"on": on, "off": off}
+
+    def _run(self, shape: Gemm, side: str, a: jax.Array, b: jax.Array) -> jax.Array:
+        (product,) = run_plan(self.plans(shape, target_for("cuda", current_options().target))[side], a, b)
+        return product
+
+
+def problem_of(shape: Gemm) -> GemmProblem:
+    operands = jax.eval_shape(shape.make_inputs, jax.random.key(0))
+    a, b = (Array(x.shape, x.dtype.name, x.dtype.itemsize) for x in operands)
+    out = replace(a, shape=(shape.m, shape.n))
+    return GemmProblem(a, b, None, None, out, transpose_a=shape.layout[0] == "T", transpose_b=shape.layout[1] == "T")
+
+
+def _usual_bands(schedule: GemmSchedule, problem: GemmProblem, target: Target, tile: GemmTile) -> GemmSchedule:
+    return replace(schedule, band=BAND_ROWS)
+
+
+def _every_sm(schedule: GemmSchedule, problem: GemmProblem, target: Target, tile: GemmTile) -> GemmSchedule:
+    return replace(schedule, ctas=tile.ctas * min(cluster_tiles(problem, tile), target.sm_count // tile.ctas))
+
+
+RASTER = Rule(
+    _usual_bands,
+    (
+        Gemm(4096, 24576, 1536, "NT"),
+        Gemm(4096, 14336, 2048, "NN"),
+        Gemm(4096, 32000, 2048, "NT"),
+        Gemm(8192, 16384, 1024, "NN"),
+    ),
+)
+
+GRID = Rule(
+    _every_sm,
+    (
+        Gemm(4096, 4096, 4096, "NN"),
+        Gemm(8192, 8192, 8192, "NT"),
+        Gemm(4096, 7168, 4096, "TN"),
+        Gemm(4096, 14336, 2048, "NN"),
+    ),
+)
