@@ -270,3 +270,8 @@ class AttentionBackwardProblem:
         flags = (*self.wanted, self.d_bias, self.d_slopes)
         names = (name for name, wanted in zip(("dQ", "dK", "dV", "dBias", "dSlopes"), flags, strict=True) if wanted)
         return f"{self.forward}, for {' '.join(names)}"
+
+
+def dropout_threshold(rate: float) -> int:
+    """A weight is kept when its 16 random bits are at least this."""
+    return min(round(rate * 2**16), 2**16 - 1)
