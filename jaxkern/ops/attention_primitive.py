@@ -4,8 +4,10 @@ Differentiating the forward operation binds the tangent operation, which is line
 Reverse mode only transposes it, and its transpose is the backward operation, which has kernels.
 """
 
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -15,13 +17,14 @@ from jaxkern.dispatch.attention import ATTENTION_BACKWARD_RULES, ATTENTION_RULES
 from jaxkern.dispatch.rules import Rules
 from jaxkern.ops import attention_reference
 from jaxkern.ops.arguments import named_algorithm
-from jaxkern.ops.arrays import sum_to
+from jaxkern.ops.arrays import padded_shape, sum_to
+from jaxkern.ops.attention_reference import Gradient
 from jaxkern.ops.primitive import Keywords, Operation, Policy, Results, Tangents
-from jaxkern.plan.problem import Array, AttentionBackwardProblem, AttentionProblem
+from jaxkern.plan.problem import ATTENTION_RANKS, Array, AttentionBackwardProblem, AttentionProblem
 
-_FORWARD_RANKS = {"query": 3, "key": 3, "value": 3, "query_lengths": 0, "key_lengths": 0, "q_offsets": 0}
-_SAVED_RANKS = _FORWARD_RANKS | {"output": 3, "residual": 2}
-_D_OPERANDS = {"d_query": 3, "d_key": 3, "d_value": 3}
+_SAVED_RANKS = ATTENTION_RANKS | {"output": 3, "residual": 2}
+_D_TENSORS = ("d_query", "d_key", "d_value")
+_D_OPERANDS = {f"d_{name}": ATTENTION_RANKS[name] for name in ("query", "key", "value", "bias", "alibi_slopes")}
 _D_RESULTS = {"d_output": 3, "d_residual": 2}
 
 
@@ -39,11 +42,24 @@ def _backward_problem(
     residual: Array,
     d_output: Array,
     d_residual: Array | None = None,
-    wanted: tuple[bool, bool, bool],
+    wanted: tuple[Gradient, ...],
     **keywords: Any,
 ) -> AttentionBackwardProblem:
     forward = _forward_problem(**keywords, return_residual=True)
-    return AttentionBackwardProblem(forward, output, residual, d_output, d_residual, wanted)
+    problem = AttentionBackwardProblem(forward, output, residual, d_output, d_residual)
+    batches = {gradient.name: gradient.batch(problem.batch) for gradient in wanted}
+
+    def result(name: str, operand: Array | None) -> Array | None:
+        if operand is None or name not in batches:
+            return None
+        return replace(operand, shape=(*batches[name], *operand.shape[-_D_OPERANDS[name] :]))
+
+    return replace(
+        problem,
+        wanted=("d_query" in batches, "d_key" in batches, "d_value" in batches),
+        d_bias=result("d_bias", forward.bias),
+        d_slopes=result("d_alibi_slopes", forward.alibi_slopes),
+    )
 
 
 def _without(keywords: Keywords, *names: str) -> Keywords:
@@ -52,7 +68,7 @@ def _without(keywords: Keywords, *names: str) -> Keywords:
 
 ATTENTION = Operation(
     ATTENTION_RULES,
-    _FORWARD_RANKS,
+    ATTENTION_RANKS,
     attention_reference.forward,
     _forward_problem,
     fallback_cost="its memory grows with T x S",
@@ -71,9 +87,14 @@ _BACKWARD = Operation(
 
 def _forward_jvp(policy: Policy, keywords: Keywords, tangents: Mapping[str, jax.Array]) -> tuple[Results, Tangents]:
     output, residual = ATTENTION(policy, **keywords | {"return_residual": True})
-    d_operands = {f"d_{name}": tangent for name, tangent in tangents.items()}
-    d_results = _TANGENT(policy, **keywords, output=output, residual=residual, **d_operands)
-    return [output, residual][: len(d_results)], d_results
+    results = [output, residual][: 1 + keywords["return_residual"]]
+    parts = []
+    if d_operands := {f"d_{name}": tangent for name, tangent in tangents.items() if name != "sinks"}:
+        parts.append(_TANGENT(policy, **keywords, output=output, residual=residual, **d_operands))
+    if "sinks" in tangents:
+        saved = output, residual, keywords.get("query_lengths"), keywords["sinks"]
+        parts.append(attention_reference.sink_tangent(*saved, tangents["sinks"])[: len(results)])
+    return results, [functools.reduce(jnp.add, terms) for terms in zip(*parts, strict=True)]
 
 
 def _transpose_tangent(
@@ -85,9 +106,18 @@ def _transpose_tangent(
         linear = _without(dict(linear), "d_value")  # The residual does not depend on the values.
     if not linear:
         return {}
-    wanted = tuple(name in linear for name in _D_OPERANDS)
+    batch_rank = max(x.ndim - _D_RESULTS[name] for name, x in d_results.items() if x is not None)
+    wanted = tuple(_gradient(name, aval.shape, batch_rank) for name, aval in linear.items())
     gradients = _BACKWARD(policy, **_without(keywords, "return_residual", *_D_OPERANDS), **d_results, wanted=wanted)
-    return _summed(dict(zip(itertools.compress(_D_OPERANDS, wanted), gradients, strict=True)), linear)
+    return _summed(dict(zip(linear, gradients, strict=True)), linear)
+
+
+def _gradient(name: str, shape: tuple[int, ...], batch_rank: int) -> Gradient:
+    """The cotangent of a tangent of this shape. With the whole batch, that of a shared bias would be far too large."""
+    if name in _D_TENSORS:
+        return Gradient(name)
+    batch = padded_shape(shape, batch_rank + _D_OPERANDS[name])[:batch_rank]
+    return Gradient(name, tuple(axis for axis, size in enumerate(batch, -batch_rank) if size == 1))
 
 
 def _transpose_backward(
@@ -95,10 +125,13 @@ def _transpose_backward(
 ) -> dict[str, jax.Array]:
     if not linear.keys() <= _D_RESULTS.keys():
         raise TypeError(f"the gradient of attention is not linear in {' and '.join(linear)}")
-    d_operands = dict(zip(itertools.compress(_D_OPERANDS, keywords["wanted"]), cotangents, strict=True))
+    d_operands = {gradient.name: x for gradient, x in zip(keywords["wanted"], cotangents, strict=True)}
     saved = _without(keywords, "wanted", *_D_RESULTS)
     d_results = _TANGENT(policy, **saved, **d_operands, return_residual="d_residual" in linear)
-    return _summed(dict(zip(_D_RESULTS, d_results, strict=False)), linear)
+    # The cotangent of a summed gradient lacks the batch axes that it was summed over, and these results may too.
+    batch = jnp.broadcast_shapes(d_results[0].shape[:-3], *(x.shape[: -_D_RESULTS[name]] for name, x in linear.items()))
+    named = zip(_D_RESULTS.items(), d_results, strict=False)
+    return _summed({name: jnp.broadcast_to(x, (*batch, *x.shape[-rank:])) for (name, rank), x in named}, linear)
 
 
 def _summed(cotangents: Mapping[str, jax.Array], linear: Mapping[str, Any]) -> dict[str, jax.Array]:
@@ -110,8 +143,7 @@ def _prune_residual(keywords: Keywords, used: Sequence[bool]) -> tuple[Keywords,
 
 
 def _prune_gradients(keywords: Keywords, used: Sequence[bool]) -> tuple[Keywords, Sequence[bool]]:
-    remaining = iter(used)
-    return {"wanted": tuple(wanted and next(remaining) for wanted in keywords["wanted"])}, used
+    return {"wanted": tuple(itertools.compress(keywords["wanted"], used))}, used
 
 
 ATTENTION.define_jvp(_forward_jvp)

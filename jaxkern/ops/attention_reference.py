@@ -6,67 +6,45 @@ share one. The derivatives take the forward results as operands, and are themsel
 """
 
 import functools
-import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jaxkern.ops.arrays import accumulator_type, widen, with_rank
+from jaxkern.ops.arrays import widen, with_rank
+from jaxkern.ops.attention_scores import QUERIES_BY_KEYS, ScoreBlock, Scoring
 from jaxkern.plan.arithmetic import ceil_div
 
 _BLOCK_QUERIES = 256
 
-_SCORES = "...tkgh,...skh->...kgts"
 _OVER_KEYS = "...kgts,...skh->...tkgh"
 _OVER_QUERIES = "...kgts,...tkgh->...skh"
 
 _Arrays: TypeAlias = dict[str, jax.Array]
 
 
+class Gradient(NamedTuple):
+    """A result of `backward`. It is summed over `summed_axes` of the batch, which count back from its last one, -1.
+
+    So they still hold once `vmap` has put more axes in front.
+    """
+
+    name: str
+    summed_axes: tuple[int, ...] = ()
+
+    def batch(self, whole: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(1 if axis in self.summed_axes else size for axis, size in enumerate(whole, -len(whole)))
+
+
 def keep_live(array: jax.Array, lengths: jax.Array | None) -> jax.Array:
     """Zeroes the rows of `[..., rows, heads, size]` that lie beyond the lengths."""
-    if lengths is None:
-        return array
+    return array if lengths is None else jnp.where(_is_live(array, lengths), array, 0)
+
+
+def _is_live(array: jax.Array, lengths: jax.Array) -> jax.Array:
     positions = with_rank(jnp.arange(array.shape[-3], dtype=jnp.int32), lengths.ndim + 1)
-    return jnp.where((positions < lengths[..., None])[..., None, None], array, 0)
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Scoring:
-    """How queries score keys, and which of them they see."""
-
-    query_lengths: jax.Array | None = None
-    key_lengths: jax.Array | None = None
-    q_offsets: jax.Array | None = None
-    scale: float
-    is_causal: bool
-    q_offset: int
-    precision: Any
-
-    def product(self, subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:
-        """Rounds `left` to the type of `right`, as a kernel does, and accumulates in float32 or wider."""
-        wide, left = accumulator_type(right.dtype), left.astype(right.dtype)
-        return jnp.einsum(subscripts, left, right, precision=self.precision, preferred_element_type=wide)
-
-    def scores(self, query: jax.Array, key: jax.Array, first_query: jax.Array | int = 0) -> jax.Array:
-        """`[..., k, g, t, s]`, and `-inf` where a query does not see a key."""
-        rank = key.ndim - 1
-        rows = with_rank(first_query + jnp.arange(query.shape[-4], dtype=jnp.int32)[:, None], rank)
-        columns = with_rank(jnp.arange(key.shape[-3], dtype=jnp.int32), rank)
-        visible = jnp.ones((1,) * rank, bool)
-        for positions, lengths in ((rows, self.query_lengths), (columns, self.key_lengths)):
-            if lengths is not None:
-                visible &= positions < lengths[..., None, None]
-        if self.is_causal:
-            visible &= columns - rows <= (self.q_offset if self.q_offsets is None else self.q_offsets[..., None, None])
-        return jnp.where(visible[..., None, None, :, :], self.scale * self.product(_SCORES, query, key), -jnp.inf)
-
-    def weights(self, block: _Arrays, key: jax.Array, first_query: jax.Array | int) -> jax.Array:
-        return jnp.exp(self.scores(block["query"], key, first_query) - _by_head(block["residual"]))
+    return with_rank((positions < lengths[..., None])[..., None, None], array.ndim)
 
 
 def _grouped(array: jax.Array, kv_heads: int) -> jax.Array:
@@ -91,18 +69,15 @@ def _by_query(array: jax.Array) -> jax.Array:
 def forward(
     *, query: jax.Array, key: jax.Array, value: jax.Array, return_residual: bool, **settings: Any
 ) -> list[jax.Array]:
-    scoring = _Scoring(**settings)
+    scoring = Scoring(**settings)
     key, value = keep_live(key, scoring.key_lengths), keep_live(value, scoring.key_lengths)
-    scores = scoring.scores(_grouped(keep_live(query, scoring.query_lengths), key.shape[-2]), key)
-    top = scores.max(axis=-1, keepdims=True, initial=-jnp.inf)
-    sees_key = top != -jnp.inf
-    top = jnp.where(sees_key, top, 0)
-    weights = jnp.exp(scores - top)
-    total = jnp.where(sees_key, weights.sum(axis=-1, keepdims=True), 1)
-    output = jnp.where(_by_query(sees_key), scoring.product(_OVER_KEYS, weights, value) / _by_query(total), 0)
-    residual = _by_query(jnp.where(sees_key, top + jnp.log(total), -jnp.inf))
+    block = ScoreBlock(scoring, _grouped(keep_live(query, scoring.query_lengths), key.shape[-2]), key)
+    terms, total, top = block.softmax()
+    output = scoring.product(_OVER_KEYS, block.where_kept(terms), value) / _by_query(total * scoring.keep_rate)
+    sees_key = block.scores.max(axis=-1, keepdims=True, initial=-jnp.inf) != -jnp.inf
+    output, residual = jnp.where(_by_query(sees_key), output, 0), _by_query(top + jnp.log(total))
 
-    batch = _batch(scoring, query, key, value)
+    batch = scoring.batch(query, key, value)
     results = [_ungrouped(output, batch).astype(query.dtype), _ungrouped(residual, batch)[..., 0]]
     return results[: 1 + return_residual]
 
@@ -117,31 +92,52 @@ def tangent(
     d_query: jax.Array | None = None,
     d_key: jax.Array | None = None,
     d_value: jax.Array | None = None,
+    d_bias: jax.Array | None = None,
+    d_alibi_slopes: jax.Array | None = None,
     return_residual: bool,
     **settings: Any,
 ) -> list[jax.Array]:
-    """The tangents of `forward`'s results. An absent tangent is zero."""
-    scoring = _Scoring(**settings)
-    batch = _batch(scoring, query, key, value, output, residual[..., None], d_query, d_key, d_value)
-    rows = _rows_that_see_keys(residual, key.shape[-2], query=query, output=output, d_query=d_query)
+    """The tangents of `forward`'s results, but for the part of `sink_tangent`. An absent tangent is zero."""
+    scoring = Scoring(**settings)
+    d_slopes = None if d_alibi_slopes is None else d_alibi_slopes[..., None, None]
+    batch = scoring.batch(query, key, value, output, residual[..., None], d_query, d_key, d_value, d_bias, d_slopes)
+    arrays = _rows_that_count(scoring, residual, key.shape[-2], query=query, output=output, d_query=d_query)
     key, value = keep_live(key, scoring.key_lengths), keep_live(value, scoring.key_lengths)
     d_key, d_value = (x if x is None else keep_live(x, scoring.key_lengths) for x in (d_key, d_value))
 
-    def step(block: _Arrays, first_query: jax.Array | int) -> tuple[_Arrays, _Arrays]:
-        weights = scoring.weights(block, key, first_query)
-        d_output, d_residual = jnp.zeros_like(widen(block["output"])), jnp.zeros_like(block["residual"])
-        pairs = ((block.get("d_query"), key), (block["query"], d_key))
-        if terms := [scoring.product(_SCORES, x, y) for x, y in pairs if x is not None and y is not None]:
-            d_scores = scoring.scale * functools.reduce(jnp.add, terms)
+    def step(rows: _Arrays, first_query: jax.Array | int) -> tuple[_Arrays, _Arrays]:
+        block = ScoreBlock(scoring, rows["query"], key, first_query)
+        weights = block.weights(_by_head(rows["residual"]))
+        d_output, d_residual = jnp.zeros_like(widen(rows["output"])), jnp.zeros_like(rows["residual"])
+        terms = [block.where_seen(x) for x in block.addends(d_bias, d_alibi_slopes)]
+        for x, y in ((rows.get("d_query"), key), (rows["query"], d_key)):
+            if x is not None and y is not None:
+                terms.append(block.through_cap(scoring.scale * scoring.product(QUERIES_BY_KEYS, x, y)))
+        if terms:
+            d_scores = functools.reduce(jnp.add, terms)
             mean = (weights * d_scores).sum(axis=-1, keepdims=True)
-            d_output, d_residual = scoring.product(_OVER_KEYS, weights * (d_scores - mean), value), _by_query(mean)
+            d_output = scoring.product(_OVER_KEYS, block.where_kept(weights * (d_scores - mean)), value)
+            d_residual = _by_query(mean)
         if d_value is not None:
-            d_output += scoring.product(_OVER_KEYS, weights, d_value)
-        return {"d_output": d_output.astype(query.dtype), "d_residual": d_residual}, {}
+            d_output += scoring.product(_OVER_KEYS, block.where_kept(weights), d_value)
+        return {"d_output": (d_output / scoring.keep_rate).astype(query.dtype), "d_residual": d_residual}, {}
 
-    found = _over_query_blocks(step, rows)
+    found = _over_query_blocks(step, arrays)
     results = [_ungrouped(found["d_output"], batch), _ungrouped(found["d_residual"], batch)[..., 0]]
     return results[: 1 + return_residual]
+
+
+@functools.partial(jax.checkpoint, prevent_cse=False)  # Or a gradient would save a float32 copy of the output.
+def sink_tangent(
+    output: jax.Array, residual: jax.Array, query_lengths: jax.Array | None, sinks: jax.Array, d_sinks: jax.Array
+) -> list[jax.Array]:
+    """What the sinks add to the tangents of the output and the residual. It needs no scores, and so no kernel."""
+    counts = _counts(residual, query_lengths)
+    sinks, d_sinks = (with_rank(x[..., None, :, None], output.ndim) for x in (sinks, d_sinks))
+    d_residual = jnp.exp(jnp.where(counts, sinks - jnp.where(counts, residual[..., None], 0), -jnp.inf)) * d_sinks
+    # Transposed, these selections stop whatever the cotangents hold for padding.
+    d_output, d_residual = (jnp.where(counts, x, 0) for x in (-widen(output) * d_residual, d_residual))
+    return [d_output.astype(output.dtype), d_residual[..., 0]]
 
 
 def backward(
@@ -153,44 +149,70 @@ def backward(
     residual: jax.Array,
     d_output: jax.Array,
     d_residual: jax.Array | None = None,
-    wanted: tuple[bool, bool, bool],
+    wanted: tuple[Gradient, ...],
     **settings: Any,
 ) -> list[jax.Array]:
-    """The cotangents of query, key and value that are `wanted`, each with the whole batch."""
-    scoring = _Scoring(**settings)
+    """The cotangents that are `wanted`, of query, key, value, bias and ALiBi's slopes."""
+    scoring = Scoring(**settings)
     d_residual = None if d_residual is None else d_residual[..., None]
-    batch = _batch(scoring, query, key, value, output, residual[..., None], d_output, d_residual)
-    rows = _rows_that_see_keys(
-        residual, key.shape[-2], query=query, output=output, d_output=d_output, d_residual=d_residual
+    batch = scoring.batch(query, key, value, output, residual[..., None], d_output, d_residual)
+    arrays = _rows_that_count(
+        scoring, residual, key.shape[-2], query=query, output=output, d_output=d_output, d_residual=d_residual
     )
     key, value = keep_live(key, scoring.key_lengths), keep_live(value, scoring.key_lengths)
+    batches = {gradient.name: gradient.batch(batch) for gradient in wanted}
 
-    def step(block: _Arrays, first_query: jax.Array | int) -> tuple[_Arrays, _Arrays]:
-        weights = scoring.weights(block, key, first_query)
-        row_term = (widen(block["d_output"]) * widen(block["output"])).sum(axis=-1, keepdims=True)
-        row_term -= block.get("d_residual", 0)
-        d_scores = weights * (scoring.product(_SCORES, block["d_output"], value) - _by_head(row_term))
-        d_query = scoring.scale * scoring.product(_OVER_KEYS, d_scores, key)
-        return {"d_query": d_query.astype(query.dtype)}, {
-            "d_key": scoring.scale * scoring.product(_OVER_QUERIES, d_scores, block["query"]),
-            "d_value": scoring.product(_OVER_QUERIES, weights, block["d_output"]),
+    def summed(d_scores: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        """From `[..., k, g, t, s]` to `[..., N, t, s]`, and over the axes where `shape` has size 1."""
+        whole = jnp.broadcast_to(d_scores, (*batch, *d_scores.shape[-4:]))
+        whole = whole.reshape(*batch, query.shape[-2], *d_scores.shape[-2:])
+        return whole.sum([axis for axis, size in enumerate(shape) if size == 1], keepdims=True)
+
+    def step(rows: _Arrays, first_query: jax.Array | int) -> tuple[_Arrays, _Arrays]:
+        block = ScoreBlock(scoring, rows["query"], key, first_query)
+        weights = block.weights(_by_head(rows["residual"]))
+        row_term = (widen(rows["d_output"]) * widen(rows["output"])).sum(axis=-1, keepdims=True)
+        row_term -= rows.get("d_residual", 0)
+        d_weights = block.where_kept(scoring.product(QUERIES_BY_KEYS, rows["d_output"], value)) / scoring.keep_rate
+        d_scores = weights * (d_weights - _by_head(row_term))
+        d_products = block.through_cap(d_scores)
+        joined = {"d_query": (scoring.scale * scoring.product(_OVER_KEYS, d_products, key)).astype(query.dtype)}
+        sums = {
+            "d_key": scoring.scale * scoring.product(_OVER_QUERIES, d_products, rows["query"]),
+            "d_value": scoring.product(_OVER_QUERIES, block.where_kept(weights), rows["d_output"]) / scoring.keep_rate,
         }
+        if "d_bias" in batches and (bias := scoring.bias) is not None:
+            d_bias = summed(block.where_seen(d_scores), (*batches["d_bias"], *bias.shape[-3:]))
+            if bias.shape[-2] == 1:
+                sums["d_bias"] = d_bias
+            else:
+                joined["d_bias"] = _by_query(d_bias[..., None, :, :]).astype(bias.dtype)
+        if "d_alibi_slopes" in batches:
+            terms = -d_scores * block.distances.astype(d_scores.dtype)
+            sums["d_alibi_slopes"] = summed(terms, (*batches["d_alibi_slopes"], query.shape[-2], 1, 1))[..., 0, 0]
+        return joined, sums
 
-    found = _over_query_blocks(step, rows)
-    by_key = (jnp.broadcast_to(x, (*batch, *x.shape[-3:])) for x in (found["d_key"], found["d_value"]))
-    return [x.astype(query.dtype) for x in itertools.compress([_ungrouped(found["d_query"], batch), *by_key], wanted)]
+    found = _over_query_blocks(step, arrays)
+    found["d_query"] = _ungrouped(found["d_query"], batch)
+    for name in ("d_key", "d_value"):
+        found[name] = jnp.broadcast_to(found[name], (*batch, *found[name].shape[-3:])).astype(query.dtype)
+    if "d_bias" in batches and (bias := scoring.bias) is not None:
+        d_bias = found["d_bias"]
+        found["d_bias"] = d_bias.astype(bias.dtype) if bias.shape[-2] == 1 else _by_head(d_bias)[..., 0, :, :]
+    return [found[gradient.name] for gradient in wanted]
 
 
-def _batch(scoring: _Scoring, *tensors: jax.Array | None) -> tuple[int, ...]:
-    per_sequence = (x.shape for x in (scoring.query_lengths, scoring.key_lengths, scoring.q_offsets) if x is not None)
-    return np.broadcast_shapes(*per_sequence, *(x.shape[:-3] for x in tensors if x is not None))
+def _counts(residual: jax.Array, query_lengths: jax.Array | None) -> jax.Array:
+    """`[..., T, N, 1]`, false for a query with nothing in its denominator, and for padding, which may have a sink."""
+    has_terms = residual[..., None] != -jnp.inf
+    return has_terms if query_lengths is None else has_terms & _is_live(has_terms, query_lengths)
 
 
-def _rows_that_see_keys(residual: jax.Array, kv_heads: int, **arrays: jax.Array | None) -> _Arrays:
-    """These arrays and the residual, grouped, with zeros for each query that sees no key."""
-    sees_key = residual[..., None] != -jnp.inf
+def _rows_that_count(scoring: Scoring, residual: jax.Array, kv_heads: int, **arrays: jax.Array | None) -> _Arrays:
+    """These arrays and the residual, grouped, with zeros for each query that has no derivatives."""
+    counts = _counts(residual, scoring.query_lengths)
     arrays["residual"] = residual[..., None]
-    return {name: _grouped(jnp.where(sees_key, x, 0), kv_heads) for name, x in arrays.items() if x is not None}
+    return {name: _grouped(jnp.where(counts, x, 0), kv_heads) for name, x in arrays.items() if x is not None}
 
 
 def _over_query_blocks(step: Callable[[_Arrays, jax.Array | int], tuple[_Arrays, _Arrays]], rows: _Arrays) -> _Arrays:

@@ -1,0 +1,205 @@
+"""Checks of `attention`'s arguments. Each error names the argument, what it was and what was expected."""
+
+import math
+from typing import Any, Literal, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxkern.ops.arguments import as_array, check_shape
+from jaxkern.ops.arrays import padded_shape
+
+# Kernels multiply by the scale and by the soft cap in float32, after taking the maximum of the scores.
+_SMALLEST_FACTOR, _LARGEST_FACTOR = 2.0**-100, 2.0**100
+_WIDEST_WINDOW = 2**32  # No key is as far as this from a query, whatever its int32 offset.
+
+Integers: TypeAlias = jax.Array | np.ndarray[Any, Any]
+
+
+def check_operands(query: jax.Array, key: jax.Array, value: jax.Array) -> None:
+    if query.ndim not in (3, 4):
+        raise ValueError(f"query must be [B, T, N, H] or [T, N, H], got shape {query.shape}")
+    if not jnp.issubdtype(query.dtype, jnp.floating) or query.dtype.itemsize < 2:
+        raise TypeError(f"query must be of a floating-point dtype of 16 bits or more, got {query.dtype}")
+    for name, operand in (("key", key), ("value", value)):
+        if operand.ndim != query.ndim or operand.shape[:-3] != query.shape[:-3]:
+            raise ValueError(f"{name} must have the rank and batch size of query {query.shape}, got {operand.shape}")
+        if operand.dtype != query.dtype:
+            raise TypeError(f"{name} must have the dtype of query, {query.dtype}, got {operand.dtype}")
+    if key.shape[-1] != query.shape[-1]:
+        raise ValueError(f"key must have the head size of query, {query.shape[-1]}, got shape {key.shape}")
+    if value.shape[:-1] != key.shape[:-1]:
+        raise ValueError(f"value must have the length and heads of key {key.shape}, got shape {value.shape}")
+    if key.shape[-2] == 0 or query.shape[-2] % key.shape[-2]:
+        raise ValueError(f"the heads of key must divide the {query.shape[-2]} heads of query, got {key.shape[-2]}")
+
+
+def split_scale(scale: Any, head_size: int) -> tuple[jax.Array | float | None, float]:
+    """A factor to fold into the query, if one is needed, and the static, positive scale that kernels take."""
+    if scale is None:
+        return None, 1 / math.sqrt(max(1, head_size))
+    array = np.asarray(scale) if isinstance(scale, np.ndarray | np.generic | int | float) else as_array("scale", scale)
+    if array.shape != ():
+        raise ValueError(f"scale must be a scalar, got shape {array.shape}")
+    if not (jnp.issubdtype(array.dtype, jnp.floating) or jnp.issubdtype(array.dtype, jnp.integer)):
+        raise TypeError(f"scale must be a real number, got dtype {array.dtype}")
+    if isinstance(array, jax.Array):
+        return array, 1.0
+    number = float(array)
+    if not math.isfinite(number):
+        raise ValueError(f"scale must be finite, got {number}")
+    if _SMALLEST_FACTOR <= abs(number) <= _LARGEST_FACTOR:
+        return None if number > 0 else -1.0, abs(number)
+    return number, 1.0
+
+
+def as_lengths(name: str, value: Any, batch: tuple[int, ...]) -> Integers | None:
+    return None if value is None else _as_per_sequence(name, value, batch)
+
+
+def split_offset(q_offset: Any, batch: tuple[int, ...]) -> tuple[int | Literal["end"], Integers | None]:
+    """The static offset, and the array that takes its place if there is one."""
+    if isinstance(q_offset, str):
+        if q_offset != "end":
+            raise ValueError(f"q_offset must be an integer, an integer array or 'end', got {q_offset!r}")
+        return "end", None
+    if _is_integer(q_offset):
+        return min(max(int(q_offset), -(2**31)), 2**31 - 1), None
+    return 0, _as_per_sequence("q_offset", q_offset, batch, allow_scalar=True)
+
+
+def as_window(size: Any) -> tuple[int, int] | None:
+    if size is None:
+        return None
+    sides = size if isinstance(size, tuple | list) else (size, size)
+    if len(sides) != 2 or not all(map(_is_integer, sides)):
+        raise TypeError(f"local_window_size must be a static integer or a pair (left, right) of them, got {size!r}")
+    if min(sides) < 0:
+        raise ValueError(f"local_window_size must not be negative, got {size!r}")
+    return min(int(sides[0]), _WIDEST_WINDOW), min(int(sides[1]), _WIDEST_WINDOW)
+
+
+def as_segment_ids(value: Any, batch: tuple[int, ...], queries: int, keys: int) -> tuple[Integers, Integers]:
+    """Those of the queries and those of the keys."""
+
+    def checked(name: str, ids: Any, axis: str, length: int) -> Integers:
+        array = _as_integers(name, ids)
+        if array.shape not in ((*batch, length), (*(batch or (1,)), length)):
+            raise ValueError(f"{name} must have shape [B, {axis}] = {(*batch, length)}, got {array.shape}")
+        return array
+
+    if isinstance(value, tuple | list):
+        if len(value) != 2:
+            raise ValueError(f"segment_ids must be one array or a pair of them, got a sequence of {len(value)}")
+        return checked("segment_ids[0]", value[0], "T", queries), checked("segment_ids[1]", value[1], "S", keys)
+    if queries != keys:
+        raise ValueError(f"segment_ids must be a pair ([B, T], [B, S]) for {queries} queries on {keys} keys, got one")
+    ids = checked("segment_ids", value, "T", queries)
+    return ids, ids
+
+
+def as_bias(value: Any, scores: tuple[int, ...]) -> jax.Array | None:
+    if value is None:
+        return None
+    bias = _as_floats("bias", value)
+    _check_broadcast("bias", bias.shape, scores)
+    return bias
+
+
+def as_mask(value: Any, scores: tuple[int, ...]) -> jax.Array | None:
+    if value is None:
+        return None
+    mask = as_array("mask", value)
+    if mask.dtype != jnp.bool_:
+        raise TypeError(f"mask must be of dtype bool, with true for the keys that are seen, got {mask.dtype}")
+    _check_broadcast("mask", mask.shape, scores)
+    return mask
+
+
+def as_per_head(name: str, value: Any, heads: int) -> jax.Array | None:
+    if value is None:
+        return None
+    array = _as_floats(name, value)
+    if array.shape != (heads,):
+        raise ValueError(f"{name} must have shape [N] = {(heads,)}, got {array.shape}")
+    return array
+
+
+def as_softcap(value: Any) -> float | None:
+    if value is None:
+        return None
+    softcap = _as_number("softcap", value)
+    if not 0 < softcap < math.inf:
+        raise ValueError(f"softcap must be positive and finite, or None, got {value}")
+    return min(max(softcap, _SMALLEST_FACTOR), _LARGEST_FACTOR)  # Beyond these, the weights no longer change.
+
+
+def as_dropout(rate: Any, key: Any) -> tuple[float, Integers | None]:
+    """The rate, and the key unless nothing is dropped."""
+    number = _as_number("dropout_rate", rate)
+    if not 0 <= number < 1:
+        raise ValueError(f"dropout_rate must be at least 0 and less than 1, got {rate}")
+    if key is not None:
+        _check_key(key)
+    elif number:
+        raise ValueError(f"dropout_key must be a random key when dropout_rate is {rate}, got None")
+    return number, key if number else None
+
+
+def saturated(array: Any) -> Any:
+    """As int32. Wider values saturate, so that they clamp as they should rather than wrap."""
+    if not np.can_cast(array.dtype, np.int32):
+        own, limits = np.iinfo(array.dtype), np.iinfo(np.int32)
+        array = array.clip(array.dtype.type(max(own.min, limits.min)), array.dtype.type(limits.max))
+    return array.astype(np.int32)
+
+
+def _is_integer(value: Any) -> bool:
+    return isinstance(value, int | np.integer) and not isinstance(value, bool)
+
+
+def _as_number(name: str, value: Any) -> float:
+    if not (_is_integer(value) or isinstance(value, float | np.floating)):
+        raise TypeError(f"{name} must be a Python number, since kernels are planned for it, got {value!r}")
+    return float(value)
+
+
+def _as_floats(name: str, value: Any) -> jax.Array:
+    array = as_array(name, value)
+    if not jnp.issubdtype(array.dtype, jnp.floating):
+        raise TypeError(f"{name} must be of a real floating-point dtype, got {array.dtype}")
+    return array
+
+
+def _as_integers(name: str, value: Any) -> Integers:
+    """What is on the host stays there, since JAX could wrap it."""
+    array = np.asarray(value) if isinstance(value, np.ndarray | np.generic | int) else as_array(name, value)
+    check_shape(name, array.shape)
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(f"{name} must hold integers, got dtype {array.dtype}")
+    return array
+
+
+def _as_per_sequence(name: str, value: Any, batch: tuple[int, ...], allow_scalar: bool = False) -> Integers:
+    array = _as_integers(name, value)
+    # As in jax.nn, one sequence without a batch axis may have lengths of shape [1].
+    if array.shape not in (batch, batch or (1,), () if allow_scalar else batch):
+        raise ValueError(f"{name} must have shape {'() or ' * allow_scalar}[B] = {batch}, got {array.shape}")
+    return array if isinstance(array, jax.Array) else saturated(array)
+
+
+def _check_broadcast(name: str, shape: tuple[int, ...], scores: tuple[int, ...]) -> None:
+    full = padded_shape(scores, 4)
+    if len(shape) > 4 or any(own not in (1, size) for own, size in zip(padded_shape(shape, 4), full, strict=True)):
+        raise ValueError(f"{name} must broadcast to [B, N, T, S] = {full}, got shape {shape}")
+
+
+def _check_key(key: Any) -> None:
+    if not isinstance(key, jax.Array | np.ndarray):
+        raise TypeError(f"dropout_key must be a key from jax.random.key or PRNGKey, got {type(key).__name__}")
+    is_typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
+    if not is_typed and key.dtype != np.uint32:
+        raise TypeError(f"dropout_key must be a key from jax.random.key or PRNGKey, got dtype {key.dtype}")
+    if key.shape not in ([()] if is_typed else [(2,), (4,)]):
+        raise ValueError(f"dropout_key must be a single key, got {key.dtype} of shape {key.shape}")
