@@ -11,6 +11,8 @@ import numpy as np
 from scipy import special
 
 FLOAT32_EPS = float(np.finfo(np.float32).eps)
+FLUSHED = 1e-30  # A term this small may be lost whole, when its weight falls below float32's range.
+HARDWARE_TANH_ERROR = 2.0**-15  # Relative. The soft cap of 16-bit operands may use that instruction.
 
 ACTIVATIONS = {
     None: lambda x: x,
@@ -118,7 +120,7 @@ class Attention:
     """One attention problem, worked with every matrix written out. Inside, arrays are `[B, N, rows, columns]`.
 
     `output` and `gradients` are exact. Given a type they are the plain formula instead: each matrix that enters a
-    product, and each result, is rounded to that type.
+    product, and each result, is rounded to that type. Dropout's pattern is given, as the weights that are `kept`.
     """
 
     def __init__(
@@ -127,64 +129,157 @@ class Attention:
         key,
         value,
         *,
+        bias=None,
+        mask=None,
         scale=None,
         is_causal=False,
         query_seq_lengths=None,
         key_value_seq_lengths=None,
+        local_window_size=None,
         q_offset=0,
+        segment_ids=None,
+        softcap=None,
+        sinks=None,
+        alibi_slopes=None,
+        dropout_rate=0.0,
+        kept=True,
     ):
-        self.batched = query.ndim == 4
+        self.batched, self.dtype = query.ndim == 4, query.dtype
         query, key, value = (self._inward(x) for x in (query, key, value))
         (batch, heads, q_len, head_size), (_, self.kv_heads, kv_len, _) = query.shape, key.shape
         self.scale = head_size**-0.5 if scale is None else float(scale)
+        self.bias, self.softcap = bias, softcap
+        refinements = bias, mask, local_window_size, segment_ids, softcap, sinks, alibi_slopes, dropout_rate or None
+        self.is_basic = all(x is None for x in refinements)
 
         def per_sequence(x):
             return np.broadcast_to(np.asarray(x, np.int64), (batch,)).reshape(batch, 1, 1, 1)
+
+        def per_head(x):
+            return widen(x).reshape(-1, 1, 1)
 
         live_queries = per_sequence(q_len if query_seq_lengths is None else query_seq_lengths).clip(0, q_len)
         live_keys = per_sequence(kv_len if key_value_seq_lengths is None else key_value_seq_lengths).clip(0, kv_len)
         offset = live_keys - live_queries if isinstance(q_offset, str) else per_sequence(q_offset)
         i, j = np.arange(q_len)[:, None], np.arange(kv_len)
-        visible = (i < live_queries) & (j < live_keys)
-        if is_causal:
-            visible &= j - i <= offset
+        self.is_live, self.ahead = i < live_queries, j - (i + offset)
+        visible = self.is_live & (j < live_keys)
+        for restriction in _restrictions(self.ahead, is_causal, local_window_size, segment_ids, mask, bias):
+            visible = visible & restriction
+        self.visible = np.broadcast_to(visible, (batch, heads, q_len, kv_len))
+        self.sees_a_key = self.visible.any(-1, keepdims=True)
 
-        self.query = np.where(i < live_queries, query, 0)
+        self.query = np.where(self.is_live, query, 0)
         self.key, self.value = (
             np.where(j[:, None] < live_keys, x, 0).repeat(heads // self.kv_heads, axis=1) for x in (key, value)
         )
-        scores = np.where(visible, self.scale * self.query @ self.key.mT, -np.inf)
-        self.sees_a_key = visible.any(-1, keepdims=True)
-        peak = np.where(self.sees_a_key, scores.max(-1, keepdims=True, initial=-np.inf), 0)
-        weights = np.exp(scores - peak)
-        total = np.where(self.sees_a_key, weights.sum(-1, keepdims=True), 1)
-        self.weights = weights / total
-        self.log_total = peak + np.log(total)
+        self.capped = self.scale * self.query @ self.key.mT
+        if softcap is not None:
+            self.capped = softcap * np.tanh(self.capped / softcap)
+        self.addends = [] if bias is None else [np.where(visible, widen(bias), 0)]
+        if alibi_slopes is not None:
+            self.addends.append(-per_head(alibi_slopes) * np.abs(self.ahead))
+        scores = np.where(visible, sum(self.addends, self.capped), -np.inf)
+
+        sink = per_head(-np.inf if sinks is None else sinks)
+        peak = np.maximum(scores.max(-1, keepdims=True, initial=-np.inf), sink)
+        self.has_a_total = peak > -np.inf
+        peak = np.where(self.has_a_total, peak, 0)
+        weights, sink_weight = np.exp(scores - peak), np.exp(sink - peak)
+        total = np.where(self.has_a_total, weights.sum(-1, keepdims=True) + sink_weight, 1)
+        self.weights, self.sink_weight, self.log_total = weights / total, sink_weight / total, peak + np.log(total)
+        self.dropout = kept / (1 - dropout_rate)
 
     def output(self, dtype=np.float64):
-        return self._outward(_round(_round(self.weights, dtype) @ self.value, dtype))
+        return self._outward(self._output(dtype))
 
     def residual(self):
-        return self._outward(np.where(self.sees_a_key, self.log_total, -np.inf))[..., 0]
+        return self._outward(np.where(self.has_a_total, self.log_total, -np.inf))[..., 0]
 
     def gradients(self, d_output, d_residual=None, dtype=np.float64):
-        """The cotangents of `query`, `key` and `value`."""
-        d_output = self._inward(d_output)
-        d_weights = _round(d_output @ self.value.mT, dtype)
-        d_total = 0 if d_residual is None else self._inward(np.asarray(d_residual)[..., None])
-        d_scores = self.weights * (d_weights - (self.weights * d_weights).sum(-1, keepdims=True) + d_total)
+        """The cotangents of `query`, `key` and `value`.
+
+        A kernel takes each row's mean of `d_weights` from the rounded output. That shows where rows have few keys, so
+        the plain formula does the same, except in basic problems, which are held to the better one.
+        """
+        d_output, d_total = self._cotangents(d_output, d_residual)
+        d_weights = self.dropout * _round(d_output @ self.value.mT, dtype)
+        products = self.weights * d_weights if self.is_basic else d_output * self._output(dtype)
+        d_scores = self.weights * (d_weights - products.sum(-1, keepdims=True) + d_total)
+        if self.softcap is not None:
+            d_scores *= 1 - (self.capped / self.softcap) ** 2
         d_scores = self.scale * _round(d_scores, dtype)
         d_query = d_scores @ self.key
         d_key = self._sum_groups(d_scores.mT @ self.query)
-        d_value = self._sum_groups(_round(self.weights, dtype).mT @ d_output)
+        d_value = self._sum_groups(_round(self.dropout * self.weights, dtype).mT @ d_output)
         return tuple(self._outward(_round(x, dtype)) for x in (d_query, d_key, d_value))
+
+    def modifier_gradient(self, name, d_output, d_residual=None):
+        """The exact cotangent of `bias`, `sinks` or `alibi_slopes`, and how far the plain formula may be from it.
+
+        These are sums of terms of mixed sign, perhaps one for each head, so the error of one run of the plain formula
+        may be small by luck. Its spread is worked out instead: the root of the sum of the squares of the most that
+        each rounding can add. A rounding is uniform, so three times that is over five standard deviations.
+        """
+        d_output, d_total = self._cotangents(d_output, d_residual)
+        output, d_weights = self._output(), self.dropout * (d_output @ self.value.mT)
+        shift = d_total - (d_output * output).sum(-1, keepdims=True)
+        d_scores = self.weights * (d_weights + shift)
+
+        def rounding(x):
+            return np.where(self.visible, one_rounding(np.abs(x), self.dtype) + FLUSHED, 0)
+
+        relative = self._float32_error()
+        in_float32 = relative * self.weights * (self.dropout * (np.abs(d_output) @ np.abs(self.value).mT))
+        of_a_row = (  # Squared errors of `shift`, which all of a row's terms share.
+            np.square(d_output * one_rounding(np.abs(output), self.dtype)).sum(-1, keepdims=True)
+            + np.square(rounding(self.weights) * d_weights).sum(-1, keepdims=True)
+            + np.square(in_float32.sum(-1, keepdims=True) + relative * np.abs(d_total))
+        )
+        per_head = (self.query.shape[1], 1, 1)
+        if name == "sinks":
+            exact, squares = (_sum_to(per_head, x) for x in (self.sink_weight * shift, self.sink_weight**2 * of_a_row))
+            return exact.ravel(), 3 * np.sqrt(squares).ravel() + FLUSHED
+
+        shape, factor = (self.bias.shape, 1) if name == "bias" else (per_head, -np.abs(self.ahead).astype(np.float64))
+        of_a_term = rounding(d_scores) ** 2 + rounding(self.weights * d_weights) ** 2 + in_float32**2
+        share = factor * self.weights
+        if shape[-1:] != share.shape[-1:]:
+            share = share.sum(-1, keepdims=True)
+        exact = _sum_to(shape, factor * d_scores)
+        error = 3 * np.sqrt(_sum_to(shape, share**2 * of_a_row) + _sum_to(shape, factor**2 * of_a_term))
+        return (exact, error) if name == "bias" else (exact.ravel(), error.ravel())
 
     def float32_error(self):
         """For each query, what float32 costs its scores and their log-sum-exp, and so the weights in proportion."""
+        return self._outward(self._float32_error())[..., 0]
+
+    def idle_queries(self):
+        """`[B, T, N]`: true for a query that sees no key."""
+        return ~self._outward(self.sees_a_key)[..., 0]
+
+    def idle_keys(self):
+        """`[B, S, K]`: true for a key that no query sees."""
+        return self._outward(self._sum_groups(self.visible.any(-2)[..., None]))[..., 0] == 0
+
+    def _float32_error(self):
         head_size, kv_len = self.query.shape[-1], self.key.shape[-2]
         largest_score = abs(self.scale) * (np.abs(self.query) @ np.abs(self.key).mT).max(-1, keepdims=True, initial=0)
-        error = float32_sum_error(head_size, largest_score + np.abs(self.log_total)) + float32_sum_error(kv_len, 1)
-        return self._outward(error)[..., 0]
+        # By weight, so that a huge bias excuses nothing by hiding a key.
+        added = sum((self.weights * np.abs(x)).sum(-1, keepdims=True) for x in self.addends)
+        error = float32_sum_error(head_size, largest_score + added + np.abs(self.log_total))
+        if self.softcap is not None and self.dtype.itemsize == 2:
+            error += HARDWARE_TANH_ERROR * np.abs(self.capped).max(-1, keepdims=True, initial=0, where=self.visible)
+        return error + float32_sum_error(kv_len, 1)
+
+    def _output(self, dtype=np.float64):
+        return _round(_round(self.dropout * self.weights, dtype) @ self.value, dtype)
+
+    def _cotangents(self, d_output, d_residual):
+        """Without those of padding, and of results that are constants."""
+        d_total = 0 if d_residual is None else self._inward(np.asarray(d_residual)[..., None])
+        d_total = np.where(self.has_a_total & self.is_live, d_total, 0)
+        return np.where(self.sees_a_key, self._inward(d_output), 0), d_total
 
     def _sum_groups(self, x):
         batch, heads, rows, columns = x.shape
@@ -195,6 +290,28 @@ class Attention:
 
     def _outward(self, x):
         return x.swapaxes(1, 2) if self.batched else x.swapaxes(1, 2)[0]
+
+
+def _restrictions(ahead, is_causal, window, segment_ids, mask, bias):
+    """Arrays that are true where a key may be seen. `ahead` is how far each key lies past each query's position."""
+    if is_causal:
+        yield ahead <= 0
+    if window is not None:
+        left, right = (window, window) if isinstance(window, int) else window
+        yield (-left <= ahead) & (ahead <= right)
+    if segment_ids is not None:
+        of_queries, of_keys = map(np.asarray, segment_ids if isinstance(segment_ids, tuple) else [segment_ids] * 2)
+        yield of_queries[..., None, :, None] == of_keys[..., None, None, :]
+    if mask is not None:
+        yield np.asarray(mask)
+    if bias is not None:
+        yield widen(bias) != -np.inf
+
+
+def _sum_to(shape, x):
+    """The transpose of broadcasting from `shape`."""
+    sizes = (1,) * (x.ndim - len(shape)) + tuple(shape)
+    return x.sum(tuple(axis for axis, size in enumerate(sizes) if size == 1)).reshape(shape)
 
 
 def _round(x, dtype):
@@ -218,18 +335,27 @@ def assert_attention_close(actual, query, key, value, **options):
     exact, float32_error = problem.output(), problem.float32_error()
     in_output = float32_error.max(initial=0) * np.abs(problem.value).max(initial=0)
     _assert_near_plain(output, exact, problem.output(query.dtype), in_output, query.dtype, "output")
-    assert not widen(output)[np.isneginf(problem.residual())].any(), "a query that sees no key must give exact zeros"
+    assert not widen(output)[problem.idle_queries()].any(), "a query that sees no key must give exact zeros"
     if residual is not None:
         assert_within(residual, problem.residual(), float32_error, np.float32, "residual")
 
 
 def assert_attention_gradients_close(actual, query, key, value, d_output, d_residual=None, **options):
-    """`actual` holds the cotangents of `query`, `key` and `value`, which meet the same bound as an output."""
+    """`actual` holds the cotangents of `query`, `key` and `value`, or is a dict of those of any arguments by name."""
+    names = ("query", "key", "value")
+    actual = actual if isinstance(actual, dict) else dict(zip(names, actual, strict=True))
     problem = Attention(query, key, value, **options)
     exact, plain = problem.gradients(d_output, d_residual), problem.gradients(d_output, d_residual, query.dtype)
     float32_error = problem.float32_error().max(initial=0) * max(np.abs(x).max(initial=0) for x in exact)
-    for name, *versions in zip(("d_query", "d_key", "d_value"), actual, exact, plain, strict=True):
-        _assert_near_plain(*versions, float32_error, query.dtype, name)
+    for name, gradient in actual.items():
+        if name in names:
+            index = names.index(name)
+            _assert_near_plain(gradient, exact[index], plain[index], float32_error, query.dtype, f"d_{name}")
+            idle = problem.idle_queries() if name == "query" else problem.idle_keys()
+            assert not widen(gradient)[idle].any(), f"d_{name} must be exactly zero in rows that take no part"
+        else:
+            (expected, error), dtype = problem.modifier_gradient(name, d_output, d_residual), options[name].dtype
+            assert_within(gradient, expected, error + one_rounding(np.abs(expected) + error, dtype), dtype, f"d_{name}")
 
 
 def directional_derivative(function, primals, tangents, step=1e-6):
