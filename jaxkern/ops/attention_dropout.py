@@ -20,7 +20,7 @@ def make_seeds(key: jax.Array, sequences: int, heads: int) -> jax.Array:
     """uint32 `[sequences, heads, 2]`. Each depends only on the key, typed or raw, and on its own two indices."""
     words = (key if key.dtype == jnp.uint32 else jax.random.key_data(key)).ravel()
     # Any kind of key becomes a Threefry key: what `rbg` draws changes with `vmap`, sharding and the platform.
-    root = jax.random.wrap_key_data(jnp.resize(words, 2), impl="threefry2x32")
+    root = jax.random.wrap_key_data(jnp.resize(words, (2,)), impl="threefry2x32")
     root = functools.reduce(jax.random.fold_in, words[2:], root)
 
     def children(parent: jax.Array, count: int) -> jax.Array:
@@ -45,7 +45,7 @@ def _philox(key: jax.Array, left: jax.Array, right: jax.Array) -> tuple[jax.Arra
 
 
 def _high_word(x: jax.Array, factor: int) -> jax.Array:
-    """Of the 64-bit product, by halves, since JAX may have no 64-bit types."""
+    """Of the 64-bit product, by halves: there may be no 64-bit types, and jax 0.10 cannot shard `lax.mulhi`."""
     x_high, x_low = x >> 16, x & 0xFFFF
     factor_high, factor_low = divmod(factor, 2**16)
     middle = x_high * factor_low + (x_low * factor_low >> 16)

@@ -134,9 +134,10 @@ def sink_tangent(
     """What the sinks add to the tangents of the output and the residual. It needs no scores, and so no kernel."""
     counts = _counts(residual, query_lengths)
     sinks, d_sinks = (with_rank(x[..., None, :, None], output.ndim) for x in (sinks, d_sinks))
-    d_residual = jnp.exp(jnp.where(counts, sinks - jnp.where(counts, residual[..., None], 0), -jnp.inf)) * d_sinks
-    # Transposed, these selections stop whatever the cotangents hold for padding.
-    d_output, d_residual = (jnp.where(counts, x, 0) for x in (-widen(output) * d_residual, d_residual))
+    weight = jnp.exp(jnp.where(counts, sinks - jnp.where(counts, residual[..., None], 0), -jnp.inf))
+    # Transposed, the selection stops whatever the cotangents hold for padding. `d_sinks` comes in last so that each
+    # term is one sum: jax 0.10's CPU compiler gets a sum wrong that it fuses with a broadcast product after it.
+    d_output, d_residual = (jnp.where(counts, x * d_sinks, 0) for x in (-widen(output) * weight, weight))
     return [d_output.astype(output.dtype), d_residual[..., 0]]
 
 
@@ -182,11 +183,12 @@ def backward(
             "d_value": scoring.product(_OVER_QUERIES, block.where_kept(weights), rows["d_output"]) / scoring.keep_rate,
         }
         if "d_bias" in batches and (bias := scoring.bias) is not None:
-            d_bias = summed(block.where_seen(d_scores), (*batches["d_bias"], *bias.shape[-3:]))
+            by_head = summed(block.where_seen(d_scores), (*batches["d_bias"], *bias.shape[-3:]))
+            d_bias = _by_query(by_head[..., None, :, :])  # Blocks are joined in the layout of the queries.
             if bias.shape[-2] == 1:
                 sums["d_bias"] = d_bias
             else:
-                joined["d_bias"] = _by_query(d_bias[..., None, :, :]).astype(bias.dtype)
+                joined["d_bias"] = d_bias.astype(bias.dtype)
         if "d_alibi_slopes" in batches:
             terms = -d_scores * block.distances.astype(d_scores.dtype)
             sums["d_alibi_slopes"] = summed(terms, (*batches["d_alibi_slopes"], query.shape[-2], 1, 1))[..., 0, 0]
@@ -197,8 +199,7 @@ def backward(
     for name in ("d_key", "d_value"):
         found[name] = jnp.broadcast_to(found[name], (*batch, *found[name].shape[-3:])).astype(query.dtype)
     if "d_bias" in batches and (bias := scoring.bias) is not None:
-        d_bias = found["d_bias"]
-        found["d_bias"] = d_bias.astype(bias.dtype) if bias.shape[-2] == 1 else _by_head(d_bias)[..., 0, :, :]
+        found["d_bias"] = _by_head(found["d_bias"])[..., 0, :, :].astype(bias.dtype)
     return [found[gradient.name] for gradient in wanted]
 
 

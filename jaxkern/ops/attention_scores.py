@@ -80,7 +80,7 @@ class ScoreBlock:
         scoring = self.scoring
         scores = self._products if scoring.softcap is None else scoring.softcap * self._capped
         scores = reduce(jnp.add, self.addends(scoring.bias, scoring.alibi_slopes), scores)
-        return jnp.where(reduce(jnp.logical_and, self._restrictions(), True), scores, -jnp.inf)
+        return jnp.where(reduce(jnp.logical_and, self._restrictions(), jnp.asarray(True)), scores, -jnp.inf)
 
     @cached_property
     def distances(self) -> jax.Array:
