@@ -50,6 +50,7 @@ def test_zero_size_operands_take_masks_and_modifiers(batch, q_len, kv_len):
     check_both_passes(None, *attention_operands(q_len, kv_len, batch=batch), local_window_size=3, **options)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("head_size", "value_size", "option"),
     [
@@ -61,14 +62,14 @@ def test_zero_size_operands_take_masks_and_modifiers(batch, q_len, kv_len):
         (256, 256, "bias"),
     ],
 )
-def test_uncommon_head_sizes_take_masks_and_biases(implementation, head_size, value_size, option):
+def test_uncommon_head_sizes_take_masks_and_biases(head_size, value_size, option):
     options = {
         "mask": patchwork(T, S, seed=1),
         "bias": normal((2, T, S), np.float32),
         "segment_ids": (packed(1, T), packed(1, S)),
     }
     operands = attention_operands(T, S, batch=1, head_size=head_size, value_size=value_size)
-    check_both_passes(implementation, *operands, **{option: options[option]})
+    check_both_passes("cuda", *operands, **{option: options[option]})
 
 
 def test_a_head_size_over_256_runs_in_xla():

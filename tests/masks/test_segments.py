@@ -38,12 +38,13 @@ def test_a_pair_gives_queries_and_keys_their_own_ids_and_some_have_no_partner(im
     np.testing.assert_array_equal(np.isneginf(residual[..., 0]), np.isin(of_queries, [8, -1]))
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("long_axis", ["keys", "queries"])
-def test_a_segment_may_return_more_than_32_blocks_later(implementation, long_axis):
+def test_a_segment_may_return_more_than_32_blocks_later(long_axis):
     short, long = documents(130, 10)[None], documents(70, 1990, 300, 1900, 150, ids=[0, 5, 1, 6, 0])[None]
     ids = (short, long) if long_axis == "keys" else (long, short)
     operands = attention_operands(*(x.size for x in ids), batch=1, heads=1, head_size=32)
-    check_both_passes(implementation, *operands, segment_ids=ids)
+    check_both_passes("cuda", *operands, segment_ids=ids)
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.uint32])

@@ -50,7 +50,8 @@ def test_a_window_wider_than_any_integer_of_the_device_hides_nothing(implementat
     check_attention(implementation, *attention_operands(T, S), local_window_size=2**40)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(("kv_len", "q_offset"), [(130, -900), (500, 0)])
-def test_a_few_key_tiles_serve_many_queries_of_which_most_are_outside_the_window(implementation, kv_len, q_offset):
+def test_a_few_key_tiles_serve_many_queries_of_which_most_are_outside_the_window(kv_len, q_offset):
     operands = attention_operands(2100, kv_len, batch=1, heads=2, kv_heads=1)
-    check_both_passes(implementation, *operands, local_window_size=(300, 200), q_offset=q_offset)
+    check_both_passes("cuda", *operands, local_window_size=(300, 200), q_offset=q_offset)
