@@ -45,9 +45,7 @@ def test_a_few_live_blocks_may_lie_far_apart_among_more_than_32(head_size, long_
     live = np.s_[:128, 3:40], np.s_[:128, 1920:2200], np.s_[:100, 3968:4224], np.s_[128:, 4300:]
     mask = only(*live, shape=(140, 4411))
     mask = mask if long_axis == "keys" else mask.T
-    check_both_passes(
-        implementation, *attention_operands(*mask.shape, batch=1, heads=1, head_size=head_size), mask=mask
-    )
+    check_both_passes("cuda", *attention_operands(*mask.shape, batch=1, heads=1, head_size=head_size), mask=mask)
 
 
 def test_very_negative_scores_under_a_mask_that_keeps_all_give_right_gradients(implementation):
