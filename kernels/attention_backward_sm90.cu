@@ -11,7 +11,11 @@
 // As in the forward kernel, consumers take turns on one stream of blocks. A turn starts the block before's gradients,
 // then this block's S and dP.
 #include "attention_io.cuh"
+#include "attention_masks.cuh"
+#include "attention_modifiers.cuh"
 #include "plan.cuh"
+#include "score_gradients.cuh"
+#include "softmax.cuh"
 
 using Element = Plan::Element;
 using KeySideRows = TileOperand<Plan, Plan::KeySideRows>;
@@ -31,31 +35,32 @@ struct Inputs {
 struct Gradients {
   KeySideGradient key_side;
   ValueSideGradient value_side;
+  ScoreGradients<Plan>::Arrays of_scores;
 };
 
-// A query's residual in base 2 and its D, from attention_terms.cu. Queries that do not exist get zeros, which are
-// harmless beside the zeros that TMA supplies for them.
-DEVICE float2 query_terms(const float2* terms, int batch, int head, int query) {
-  return u32(query) < Plan::queries ? terms[(i64(batch) * Plan::heads + head) * Plan::queries + query] : float2{};
+// A query's softmax shift and its D, from attention_terms.cu. Queries that are not live get weights of exp(-inf).
+DEVICE float2 query_terms(const float2* terms, int batch, int head, int query, int live_end) {
+  if (u32(query) >= u32(live_end)) return {-minus_infinity(), 0};
+  return terms[(i64(batch) * Plan::heads + head) * Plan::queries + query];
 }
 
 // A stage of ColumnTerms.
 struct BlockTerms {
-  float residual[Plan::block_columns], d[Plan::block_columns];
+  float shift[Plan::block_columns], d[Plan::block_columns];
 };
 
-DEVICE void load_terms(ColumnTerms& ring, const float2* terms, int batch, int head, int first) {
+DEVICE void load_terms(ColumnTerms& ring, const float2* terms, int batch, int head, int first, int live_end) {
   static_assert(sizeof(BlockTerms) == Plan::ColumnTerms::stage_bytes);
   constexpr int ROUNDS = (Plan::block_columns + WARP_THREADS - 1) / WARP_THREADS;
   float2 loaded[ROUNDS];
   UNROLL for (int round = 0; round < ROUNDS; ++round) {
-    loaded[round] = query_terms(terms, batch, head, first + round * WARP_THREADS + lane_index());
+    loaded[round] = query_terms(terms, batch, head, first + round * WARP_THREADS + lane_index(), live_end);
   }
   ring.wait_empty();
   BlockTerms& stage = shared_object<BlockTerms>(ring.data());
   UNROLL for (int round = 0; round < ROUNDS; ++round) {
     if (const u32 column = round * WARP_THREADS + lane_index(); column < Plan::block_columns) {
-      stage.residual[column] = loaded[round].x;
+      stage.shift[column] = loaded[round].x;
       stage.d[column] = loaded[round].y;
     }
   }
@@ -64,13 +69,15 @@ DEVICE void load_terms(ColumnTerms& ring, const float2* terms, int batch, int he
   ring.advance();
 }
 
-DEVICE void produce(Inputs maps, Gradients gradients, const float2* terms, TileQueue<Plan> tiles) {
+DEVICE void produce(Inputs maps, const ScoreArrays& arrays, Gradients gradients, const float2* terms, int* order) {
   KeySideRows key_side_rows;
   ValueSideRows value_side_rows;
   KeySideColumns key_side_columns;
   ValueSideColumns value_side_columns;
   ColumnTerms column_terms;
-  while (!tiles.is_empty()) {
+  BiasRing<Plan> bias;
+  Scrubber<Plan> scrubber;
+  for (TileQueue<Plan> tiles(order, arrays); !tiles.is_empty();) {
     const Tile tile = tiles.pop();
     const Rows rows = tile.rows;
     if (Plan::has_unseeing_rows && tile.columns.is_empty()) {
@@ -81,21 +88,32 @@ DEVICE void produce(Inputs maps, Gradients gradients, const float2* terms, TileQ
     key_side_rows.prefetch(maps.key_side_rows, rows);
     if (KEY_SIDE) value_side_rows.prefetch(maps.value_side_rows, rows);
 
-    BlockCursor<Plan> block(tile.columns);
-    const auto load_block = [&] {
-      key_side_columns.load(maps.key_side_columns, rows.batch, block.head(rows), block.first_column());
-      value_side_columns.load(maps.value_side_columns, rows.batch, block.head(rows), block.first_column());
-      if (Plan::transposed) load_terms(column_terms, terms, rows.batch, block.head(rows), block.first_column());
-    };
-    load_block();
-    key_side_rows.open(maps.key_side_rows, tile);
-    if (KEY_SIDE) value_side_rows.load(maps.value_side_rows, rows.batch, rows.head, rows.first);
-    NO_UNROLL while (!block.is_last()) {
-      block.advance();
-      load_block();
+    BlockCursor<Plan> block(tile, arrays.summary);
+    NO_UNROLL for (bool is_first = true;; is_first = false, block.advance()) {
+      const int head = block.query_head(rows), first = block.first_column(), live_end = tile.columns.live_end;
+      key_side_columns.load_block(maps.key_side_columns, rows.batch, head, first, live_end, scrubber);
+      value_side_columns.load_block(maps.value_side_columns, rows.batch, head, first, live_end, scrubber);
+      if (is_first) {
+        key_side_rows.open(maps.key_side_rows, tile);
+        if (KEY_SIDE) value_side_rows.load(maps.value_side_rows, rows.batch, rows.head, rows.first);
+      }
+      bias.load(arrays.bias, rows, block);
+      if (Plan::transposed) load_terms(column_terms, terms, rows.batch, head, first, live_end);
+      if (block.is_last()) break;
     }
   }
   key_side_rows.close();
+}
+
+struct Derivative {
+  float kept_weight, d_score;
+};
+
+// `capped` is the score before anything was added to it, and -inf where it is masked.
+DEVICE Derivative derivative(float capped, float score, float shift, float d_weight, float d, bool is_kept) {
+  const bool hides_bias = Plan::Bias::present && capped == minus_infinity();  // Which may be NaN there.
+  const float weight = hides_bias ? 0 : Exponent<Plan>::weight(score, shift);
+  return {is_kept ? weight : 0, weight * ((is_kept ? d_weight : 0) * Plan::Dropout::gain - d)};
 }
 
 class Consumer {
@@ -104,9 +122,10 @@ class Consumer {
   enum class Place { FIRST_OF_ALL, FIRST_OF_TILE, LATER };
 
  public:
-  DEVICE Consumer(u32 warp, const float2* terms) : warp_(warp), terms_(terms), turn_(warp / 4), staging_(warp) {}
+  DEVICE Consumer(u32 warp, const ScoreArrays& arrays, const float2* terms, Gradients gradients)
+      : warp_(warp), arrays_(arrays), terms_(terms), gradients_(gradients), turn_(warp / 4), staging_(warp) {}
 
-  DEVICE void run(Gradients gradients) {
+  DEVICE void run() {
     if (!open_tile()) return;
     step<Place::FIRST_OF_ALL>(false);
     while (true) {
@@ -115,15 +134,16 @@ class Consumer {
         block_.advance();
         step<Place::LATER>(accumulate);
       }
+      score_gradients_.store(gradients_.of_scores, patch());
       const Rows finished = rows_;
       if (!open_tile()) {
         start_gradients(accumulate);
         finish_gradients<0>();
-        store(gradients, finished);
+        store(finished);
         break;
       }
       step<Place::FIRST_OF_TILE>(accumulate);
-      store(gradients, finished);
+      store(finished);
     }
     staging_.finish();
   }
@@ -132,14 +152,17 @@ class Consumer {
   DEVICE bool open_tile() {
     const Tile tile = key_side_rows_.next_tile();
     rows_ = tile.rows;
-    block_ = BlockCursor<Plan>(tile.columns);
+    if (tile.columns.is_empty()) return false;
+    block_ = BlockCursor<Plan>(tile, arrays_.summary);
     if constexpr (!Plan::transposed) {
       UNROLL for (int half = 0; half < 2; ++half) {
-        row_terms_[half] = query_terms(terms_, rows_.batch, rows_.head, own_row(rows_, half));
+        row_terms_[half] = query_terms(terms_, rows_.batch, rows_.head, patch().row(half), Plan::queries);
       }
     }
-    return !tile.columns.is_empty();
+    return true;
   }
+
+  DEVICE ScorePatch<Plan> patch() const { return {rows_, block_, int(warp_)}; }
 
   // dP starts only when the gradients have finished, and takes over the registers that they were reading.
   template <Place PLACE>
@@ -161,45 +184,55 @@ class Consumer {
     }
     turn_.pass();
 
+    const ScorePatch<Plan> at = patch();
+    const Addends<Plan> addends(at, arrays_, bias_);
+    const Dropout<Plan> dropout(at, arrays_);
+    bias_.open();
     if (Plan::transposed) column_terms_.wait_full();
     wgmma::wait<KEY_SIDE>();
     wgmma::pin(scores);
     if (!KEY_SIDE) key_side_columns_.release(key_side_columns_.stage());
     if (block_.is_last()) key_side_rows_.release_and_advance();
-    mask_scores(scores, block_, warp_);
-    for_each_pair(&BlockTerms::residual, &float2::x, [&](int half, int pair, int i, float residual) {
-      float& x = scores.at(half, pair, i);
-      x = fast_exp2(x * Plan::scale_log2 - residual);
-    });
+    SoftCap<Plan>::apply(scores);
+    masks::apply(scores, at, arrays_);
 
     if constexpr (KEY_SIDE) {
-      wgmma::pin(scores);
       wgmma::wait<0>();
       wgmma::pin(d_weights);
       if (!VALUE_SIDE) value_side_columns_.release(value_side_columns_.stage());
       if (block_.is_last()) value_side_rows_.release_and_advance();
-      for_each_pair(&BlockTerms::d, &float2::y, [&](int half, int pair, int i, float d) {
-        float& x = d_weights.at(half, pair, i);
-        x = scores.at(half, pair, i) * (x - d);
-      });
-      d_scores_.assign(d_weights);
     }
-    if (VALUE_SIDE) weights_.assign(scores);
-
+    differentiate(scores, d_weights, at, addends, dropout);
+    bias_.close();
+    if (Plan::transposed) column_terms_.release_by_warp_and_advance();
     key_side_columns_.advance();
     value_side_columns_.advance();
-    column_terms_.advance();
   }
 
-  // Visits every element with one of its query's two terms.
-  template <class Visit>
-  DEVICE void for_each_pair(float (BlockTerms::*of_column)[Plan::block_columns], float float2::* of_row, Visit visit) {
-    const float* columns = shared_object<BlockTerms>(column_terms_.data()).*of_column + Block::first_column();
+  // From S and dP to the rounded operands of the gradients' products.
+  DEVICE void differentiate(Block& scores, Block& d_weights, const ScorePatch<Plan>& at, const Addends<Plan>& addends,
+                            const Dropout<Plan>& dropout) {
+    const BlockTerms& by_column =
+        shared_object<BlockTerms>(column_terms_.data() + Block::first_column() * sizeof(float));
     UNROLL for (int pair = 0; pair < Block::PAIRS; ++pair) {
-      const float2 by_column = Plan::transposed ? *reinterpret_cast<const float2*>(columns + 8 * pair) : float2{};
       UNROLL for (int half = 0; half < 2; ++half) {
-        visit(half, pair, 0, Plan::transposed ? by_column.x : row_terms_[half].*of_row);
-        visit(half, pair, 1, Plan::transposed ? by_column.y : row_terms_[half].*of_row);
+        const float2 own = row_terms_[half];
+        const float2 shift =
+            Plan::transposed ? reinterpret_cast<const float2&>(by_column.shift[8 * pair]) : float2{own.x, own.x};
+        const float2 d =
+            Plan::transposed ? reinterpret_cast<const float2&>(by_column.d[8 * pair]) : float2{own.y, own.y};
+        const float2 capped = scores.pair_at(half, pair), score = addends.add_to(capped, half, pair);
+        const float2 d_weight = KEY_SIDE ? d_weights.pair_at(half, pair) : float2{};
+        const Derivative x =
+            derivative(capped.x, score.x, shift.x, d_weight.x, d.x, dropout.draw(pair, 0).keeps(half, pair));
+        const Derivative y =
+            derivative(capped.y, score.y, shift.y, d_weight.y, d.y, dropout.draw(pair, 1).keeps(half, pair));
+        score_gradients_.add(gradients_.of_scores, at, addends, half, pair, {x.d_score, y.d_score});
+        if (VALUE_SIDE) weights_.set(half, pair, {x.kept_weight, y.kept_weight});
+        if (KEY_SIDE) {
+          d_scores_.set(half, pair,
+                        {x.d_score * SoftCap<Plan>::slope(capped.x), y.d_score * SoftCap<Plan>::slope(capped.y)});
+        }
       }
     }
   }
@@ -222,23 +255,22 @@ class Consumer {
     wgmma::wait<PENDING>();
     if (KEY_SIDE) wgmma::pin(key_side_), key_side_columns_.release(key_side_columns_.stage_before());
     if (VALUE_SIDE) wgmma::pin(value_side_), value_side_columns_.release(value_side_columns_.stage_before());
-    // Only now, after a turn's barrier, have all four warps certainly read their terms.
-    if (Plan::transposed && PENDING > 0) column_terms_.release(column_terms_.stage_before());
   }
 
-  DEVICE int own_row(Rows rows, int half) const { return rows.first + warp_ * WARP_ROWS + Block::row(half); }
-
-  DEVICE void store(Gradients gradients, Rows rows) {
-    const bool dead[2] = {own_row(rows, 0) >= rows.live_end, own_row(rows, 1) >= rows.live_end};
-    if constexpr (KEY_SIDE) {
-      gradients.key_side.store(staging_, rows, warp_, key_side_, {{Plan::scale, dead[0]}, {Plan::scale, dead[1]}});
-    }
-    if constexpr (VALUE_SIDE)
-      gradients.value_side.store(staging_, rows, warp_, value_side_, {{1, dead[0]}, {1, dead[1]}});
+  DEVICE void store(Rows rows) {
+    const int first_dead = rows.live_end - rows.first - warp_ * WARP_ROWS;
+    const auto store_side = [&](const auto& side, auto& sums, float factor) {
+      side.store(staging_, rows, warp_, sums,
+                 {{factor, int(Block::row(0)) >= first_dead}, {factor, int(Block::row(1)) >= first_dead}});
+    };
+    if constexpr (KEY_SIDE) store_side(gradients_.key_side, key_side_, Plan::scale);
+    if constexpr (VALUE_SIDE) store_side(gradients_.value_side, value_side_, Plan::Dropout::gain);
   }
 
   u32 warp_;
+  const ScoreArrays& arrays_;
   const float2* terms_;
+  Gradients gradients_;
   Turn<Plan::consumers> turn_;
   KeySideGradient::Stage staging_;
   KeySideRows key_side_rows_;
@@ -246,6 +278,8 @@ class Consumer {
   KeySideColumns key_side_columns_;
   ValueSideColumns value_side_columns_;
   ColumnTerms column_terms_;
+  BiasRing<Plan> bias_;
+  ScoreGradients<Plan> score_gradients_;
 
   Rows rows_;
   BlockCursor<Plan> block_;
@@ -260,9 +294,8 @@ extern "C" __global__ void __launch_bounds__(Plan::threads, 1)
                 const __grid_constant__ TensorMap key_side_columns,
                 const __grid_constant__ TensorMap value_side_columns, const __grid_constant__ TensorMap key_side_map,
                 KeySideGradient::T* key_side, const __grid_constant__ TensorMap value_side_map,
-                ValueSideGradient::T* value_side, const float2* __restrict__ terms,
-                const int* __restrict__ query_lengths, const int* __restrict__ key_lengths,
-                const int* __restrict__ query_offsets, int* order) {
+                ValueSideGradient::T* value_side, float* d_bias, float* d_slopes, const float2* __restrict__ terms,
+                int* order, SCORE_PARAMETERS) {
   constexpr u32 PRODUCER_WARP = 4 * Plan::consumers;
   const u32 warp = warp_index();
   if (warp == PRODUCER_WARP && elect_one()) {
@@ -271,22 +304,24 @@ extern "C" __global__ void __launch_bounds__(Plan::threads, 1)
   }
   if (warp == 0 && elect_one()) {
     KeySideRows::init(Plan::consumers);
-    if (KEY_SIDE) ValueSideRows::init(Plan::consumers);
+    ValueSideRows::init(Plan::consumers);
     KeySideColumns::init(Plan::consumers);
     ValueSideColumns::init(Plan::consumers);
-    if (Plan::transposed) ColumnTerms::init(Plan::consumers);
+    ColumnTerms::init(PRODUCER_WARP);
+    BiasRing<Plan>::init(PRODUCER_WARP);
+    Scrubber<Plan>::init();
   }
   publish_barriers<1>();
 
-  const Gradients gradients = {{key_side_map, key_side}, {value_side_map, value_side}};
+  const ScoreArrays arrays = SCORE_ARRAYS;
+  const Gradients gradients = {{key_side_map, key_side}, {value_side_map, value_side}, {d_bias, d_slopes}};
   if (warp >= PRODUCER_WARP) {
     give_up_registers<Plan::producer_registers>();
     if (warp == PRODUCER_WARP) {
-      produce({key_side_rows, value_side_rows, key_side_columns, value_side_columns}, gradients, terms,
-              {order, {query_lengths, key_lengths, query_offsets}});
+      produce({key_side_rows, value_side_rows, key_side_columns, value_side_columns}, arrays, gradients, terms, order);
     }
   } else {
     claim_registers<Plan::consumer_registers>();
-    Consumer(warp, terms).run(gradients);
+    Consumer(warp, arrays, terms, gradients).run();
   }
 }

@@ -4,6 +4,8 @@
 // P V, hands the tensor cores to the next warpgroup, and takes the softmax while they work. The stream runs on across
 // tiles: a tile's last P V shares a step with the next one's first Q K^T.
 #include "attention_io.cuh"
+#include "attention_masks.cuh"
+#include "attention_modifiers.cuh"
 #include "plan.cuh"
 #include "softmax.cuh"
 
@@ -13,38 +15,55 @@ using Keys = Operand<Plan::Keys>;
 using Values = Operand<Plan::Values>;
 using Output = Result<Plan, Plan::Output>;
 
-DEVICE void store_unseen(Output output, float* residual, Rows rows) {
+struct Results {
+  Output output;
+  float* residual;
+  const float* sinks;
+
+  DEVICE float sink(Rows rows) const {
+    return Plan::Sinks::present ? __ldg(sinks + head_index<Plan::Sinks>(rows.batch, rows.head)) : minus_infinity();
+  }
+};
+
+DEVICE void store_unseen(Results results, Rows rows) {
   if constexpr (Plan::returns_residual) {
     const int end = min(rows.first + Plan::tile_rows, Plan::rows);
     NO_UNROLL for (int row = max(rows.first, 0) + lane_index(); row < end; row += WARP_THREADS) {
-      residual[row_index<Plan>(rows, row)] = minus_infinity();
+      results.residual[row_index<Plan>(rows, row)] = results.sink(rows);
     }
   }
-  output.store_zeros(rows);
+  results.output.store_zeros(rows);
 }
 
-DEVICE void produce(const TensorMap& q, const TensorMap& k, const TensorMap& v, Output output, float* residual,
-                    TileQueue<Plan> tiles) {
+DEVICE void produce(const TensorMap& q, const TensorMap& k, const TensorMap& v, const ScoreArrays& arrays,
+                    Results results, int* order) {
   Queries queries;
   Keys keys;
   Values values;
-  while (!tiles.is_empty()) {
+  BiasRing<Plan> bias;
+  Scrubber<Plan> scrubber;
+  for (TileQueue<Plan> tiles(order, arrays); !tiles.is_empty();) {
     const Tile tile = tiles.pop();
     const Rows rows = tile.rows;
     if (Plan::has_unseeing_rows && tile.columns.is_empty()) {
-      store_unseen(output, residual, rows);
+      store_unseen(results, rows);
       continue;
     }
-    BlockCursor<Plan> block(tile.columns);
+    BlockCursor<Plan> block(tile, arrays.summary);
     queries.prefetch(q, rows);
     keys.load(k, rows.batch, rows.head, block.first_column());
     queries.open(q, tile);
+    bias.load(arrays.bias, rows, block);
     // Keys run one block ahead of values, as the consumers use them.
-    NO_UNROLL for (; !block.is_last(); block.advance()) {
-      keys.load(k, rows.batch, rows.head, block.first_column() - Plan::block_columns);
-      values.load(v, rows.batch, rows.head, block.first_column());
+    NO_UNROLL for (bool is_last = false; !is_last;) {
+      const int first_key = block.first_column();
+      if (!(is_last = block.is_last())) {
+        block.advance();
+        keys.load(k, rows.batch, rows.head, block.first_column());
+        bias.load(arrays.bias, rows, block);
+      }
+      values.load_block(v, rows.batch, rows.head, first_key, tile.columns.live_end, scrubber);
     }
-    values.load(v, rows.batch, rows.head, block.first_column());
   }
   queries.close();
 }
@@ -53,16 +72,16 @@ class Consumer {
   using Softmax = OnlineSoftmax<Plan>;
 
  public:
-  DEVICE explicit Consumer(u32 warp) : warp_(warp), turn_(warp / 4), staging_(warp) {}
+  DEVICE Consumer(u32 warp, const ScoreArrays& arrays)
+      : warp_(warp), arrays_(arrays), turn_(warp / 4), staging_(warp) {}
 
-  DEVICE void run(Output output, float* residual) {
+  DEVICE void run(Results results) {
     if (!open_tile()) return;
     keys_.wait_full();
     turn_.take();
     start_scores();
     turn_.pass();
-    wgmma::wait<0>();
-    weigh_scores<true>();
+    weigh_scores<true, 0>();
     weights_.assign(scores_);
 
     while (true) {
@@ -77,11 +96,11 @@ class Consumer {
       if (!open_tile()) {
         start_sums(accumulate);
         finish_sums();
-        store(output, residual, finished, totals);
+        store(results, finished, totals);
         break;
       }
       step<true>(accumulate);
-      store(output, residual, finished, totals);
+      store(results, finished, totals);
     }
     staging_.finish();
   }
@@ -90,8 +109,9 @@ class Consumer {
   DEVICE bool open_tile() {
     const Tile tile = queries_.next_tile();
     rows_ = tile.rows;
-    block_ = BlockCursor<Plan>(tile.columns);
-    return !tile.columns.is_empty();
+    if (tile.columns.is_empty()) return false;
+    block_ = BlockCursor<Plan>(tile, arrays_.summary);
+    return true;
   }
 
   template <bool FIRST>
@@ -101,8 +121,7 @@ class Consumer {
     start_scores();
     start_sums(accumulate);
     turn_.pass();
-    wgmma::wait<1>();
-    weigh_scores<FIRST>();
+    weigh_scores<FIRST, 1>();
     // The assembler moves the wait for P V above the softmax, unless a branch such as this idle poll stands between.
     if (Plan::softmax_under_values) values_.wait_full();
     finish_sums();  // Until here P V is reading the old weights.
@@ -113,13 +132,24 @@ class Consumer {
     wgmma::start<Element, Plan::Keys::depth>(scores_, queries_.by_rows(warp_ / 4 * MMA_ROWS), keys_.by_rows());
   }
 
-  template <bool FIRST>
+  // PENDING products were started after the scores'.
+  template <bool FIRST, int PENDING>
   DEVICE void weigh_scores() {
+    const ScorePatch<Plan> at = {rows_, block_, int(warp_)};
+    const Addends<Plan> addends(at, arrays_, bias_);
+    const Dropout<Plan> dropout(at, arrays_);
+    bias_.open();
+    wgmma::wait<PENDING>();
     wgmma::pin(scores_);
     keys_.release_and_advance();
     if (block_.is_last()) queries_.release_and_advance();
-    mask_scores(scores_, block_, warp_);
+
+    SoftCap<Plan>::apply(scores_);
+    addends.apply(scores_);
+    bias_.close();
+    masks::apply(scores_, at, arrays_);
     softmax_.update<FIRST>(scores_);
+    dropout.apply(scores_);
     wgmma::pin(scores_);
   }
 
@@ -138,26 +168,31 @@ class Consumer {
     values_.release_and_advance();
   }
 
-  DEVICE void store(Output output, float* residual, Rows rows, const Softmax::Row (&totals)[2]) {
+  DEVICE void store(Results results, Rows rows, const Softmax::Row (&totals)[2]) {
+    const float sink = results.sink(rows);
     RowScale scales[2];
     UNROLL for (int half = 0; half < 2; ++half) {
       const int row = rows.first + warp_ * WARP_ROWS + sums_.row(half);
       const bool unseeing = Plan::has_unseeing_rows && (row >= rows.live_end || totals[half].saw_no_key());
-      scales[half] = {fast_reciprocal(totals[half].sum), unseeing};
+      Softmax::Normaliser normaliser(totals[half]);
+      if (Plan::Sinks::present) normaliser.add_sink(sink);
+      scales[half] = {normaliser.factor * Plan::Dropout::gain, unseeing};
       if (Plan::returns_residual && u32(row) < Plan::rows && sums_.first_column() == 0) {
-        residual[row_index<Plan>(rows, row)] = unseeing ? minus_infinity() : totals[half].log_sum_exp();
+        results.residual[row_index<Plan>(rows, row)] = unseeing ? sink : normaliser.residual;
       }
     }
     __syncwarp();
-    output.store(staging_, rows, warp_, sums_, scales);
+    results.output.store(staging_, rows, warp_, sums_, scales);
   }
 
   u32 warp_;
+  const ScoreArrays& arrays_;
   Turn<Plan::consumers> turn_;
   Output::Stage staging_;
   Queries queries_;
   Keys keys_;
   Values values_;
+  BiasRing<Plan> bias_;
 
   Rows rows_;
   BlockCursor<Plan> block_;
@@ -170,8 +205,7 @@ class Consumer {
 extern "C" __global__ void __launch_bounds__(Plan::threads, 1)
     KERNEL_NAME(const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap k,
                 const __grid_constant__ TensorMap v, const __grid_constant__ TensorMap out_map, Element* out,
-                float* residual, const int* __restrict__ query_lengths, const int* __restrict__ key_lengths,
-                const int* __restrict__ query_offsets, int* order) {
+                float* residual, const float* sinks, int* order, SCORE_PARAMETERS) {
   constexpr u32 PRODUCER_WARP = 4 * Plan::consumers;
   const u32 warp = warp_index();
   if (warp == PRODUCER_WARP && elect_one()) tma::prefetch_maps(k, q, v, out_map);
@@ -179,15 +213,18 @@ extern "C" __global__ void __launch_bounds__(Plan::threads, 1)
     Queries::init(Plan::consumers);
     Keys::init(Plan::consumers);
     Values::init(Plan::consumers);
+    BiasRing<Plan>::init(PRODUCER_WARP);
+    Scrubber<Plan>::init();
   }
   publish_barriers<1>();
 
-  const Output output = {out_map, out};
+  const ScoreArrays arrays = SCORE_ARRAYS;
+  const Results results = {{out_map, out}, residual, sinks};
   if (warp >= PRODUCER_WARP) {
     give_up_registers<Plan::producer_registers>();
-    if (warp == PRODUCER_WARP) produce(q, k, v, output, residual, {order, {query_lengths, key_lengths, query_offsets}});
+    if (warp == PRODUCER_WARP) produce(q, k, v, arrays, results, order);
   } else {
     claim_registers<Plan::consumer_registers>();
-    Consumer(warp).run(output, residual);
+    Consumer(warp, arrays).run(results);
   }
 }

@@ -1,5 +1,5 @@
-// The two terms that the backward pass needs of each query: its residual in base 2, and D = dO . O - d_residual.
-// They are stored as `[batch, head, query]`, so that a block of queries is contiguous.
+// The two terms that the backward pass needs of each query: its residual as a softmax shift, and D = dO . O -
+// d_residual. They are stored as `[batch, head, query]`, so that a block of queries is contiguous.
 #include "base.cuh"
 #include "plan.cuh"
 
@@ -44,6 +44,7 @@ extern "C" __global__ void __launch_bounds__(Plan::threads)
   if (Plan::has_d_residual) d -= d_residual[query_index<Plan::d_residual_batch>(batch, query, head)];
 
   // A query that saw no key gets weights of exp(-inf), and its cotangents, which may be NaN, go no further.
-  const float2 pair = log_total == minus_infinity() ? float2{-minus_infinity(), 0} : float2{log_total * LOG2_E, d};
+  const float2 pair =
+      log_total == minus_infinity() ? float2{-minus_infinity(), 0} : float2{log_total * Plan::shift_per_log, d};
   if (lane == 0) terms[(i64(batch) * Plan::heads + head) * Plan::queries + query] = pair;
 }

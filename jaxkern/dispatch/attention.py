@@ -37,7 +37,7 @@ def _sm90_forward(problem: AttentionProblem, target: Target, request: Request) -
 
 def _sm90_backward(problem: AttentionBackwardProblem, target: Target, request: Request) -> Verdict:
     declined = _check_support(problem.forward, problem.batch, target)
-    return declined or plan_backward(problem, target, best_sweeps(problem, target))
+    return declined or plan_backward(problem, target, best_sweeps(problem, target), deterministic=request.deterministic)
 
 
 ATTENTION_RULES: Rules[AttentionProblem] = Rules("attention", Rule("sm90_forward", "cuda", _sm90_forward))

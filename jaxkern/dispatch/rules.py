@@ -25,7 +25,7 @@ class Request:
 
     implementation: str | None = None
     strict: bool = False
-    deterministic: bool = False  # A rule whose kernel sums in a varying order must decline it. None does so far.
+    deterministic: bool = False
 
     @property
     def insists_on_kernel(self) -> bool:

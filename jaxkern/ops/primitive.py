@@ -20,6 +20,7 @@ from jaxkern.ops import jax_internals
 from jaxkern.ops.arguments import check_shape
 from jaxkern.ops.arrays import padded_shape
 from jaxkern.ops.options import Options, current_options
+from jaxkern.plan.plan import Plan
 from jaxkern.plan.problem import Array
 from jaxkern.plan.target import Target
 from jaxkern.runtime import launcher
@@ -175,6 +176,9 @@ class Operation(Generic[P]):
     def _run_reference(self, call: Call, *operands: jax.Array) -> list[jax.Array]:
         return self._reference(**call.keywords(map(jnp.reshape, operands, self._full_shapes(operands, call))))
 
+    def _run_plan(self, plan: Plan, call: Call, *operands: jax.Array) -> Results:
+        return run_plan(plan, *map(jnp.reshape, operands, self._full_shapes(operands, call)))
+
     def _result_types(self, *avals: Any, call: Call) -> list[Any]:
         for name, aval in call.named(avals).items():  # `vmap` may have added an axis since they were checked.
             check_shape(name, aval.shape)
@@ -185,7 +189,7 @@ class Operation(Generic[P]):
         target = target_for(platform or next(others), call.policy.options.target)
         decision = self.decide(ctx.avals_in, call, target)
         if decision.plan:
-            return mlir.lower_fun(functools.partial(run_plan, decision.plan))(ctx, *operands)
+            return mlir.lower_fun(functools.partial(self._run_plan, decision.plan, call))(ctx, *operands)
         if decision.is_fallback and target.is_cuda and call.policy.implementation is None:
             self._warn_once(describe_reasons(decision.declined))
         return mlir.lower_fun(functools.partial(self._run_reference, call))(ctx, *operands)

@@ -6,7 +6,18 @@ from dataclasses import dataclass, replace
 
 from jaxkern.plan import hopper
 from jaxkern.plan.arena import Arena
-from jaxkern.plan.arithmetic import ceil_div
+from jaxkern.plan.arithmetic import ceil_div, round_up
+from jaxkern.plan.attention_scores import (
+    bias_ring,
+    declare_operands,
+    declare_summary,
+    per_head,
+    reserved_registers,
+    scalar_cycles_per_column,
+    score_constants,
+    score_parameters,
+    shift_per_log,
+)
 from jaxkern.plan.attention_tiles import (
     COUNTER,
     Operand,
@@ -19,9 +30,9 @@ from jaxkern.plan.attention_tiles import (
     tensor_map,
 )
 from jaxkern.plan.hopper import MMA_ROWS
-from jaxkern.plan.launch import Constants, Kernel, Launch, Symbol
-from jaxkern.plan.plan import Buffer, Declined, Plan, PlanBuilder, overflow
-from jaxkern.plan.problem import Array, AttentionBackwardProblem, broadcast_terms
+from jaxkern.plan.launch import Constants, Kernel, Launch, Parameter, Symbol
+from jaxkern.plan.plan import Buffer, Declined, Plan, PlanBuilder, Reduction, overflow
+from jaxkern.plan.problem import Array, AttentionBackwardProblem, broadcast_index, broadcast_terms
 from jaxkern.plan.sum_parts import Epilogue, parts_array, sum_parts
 from jaxkern.plan.target import Target
 
@@ -51,6 +62,10 @@ class Sweep:
         problem, columns = self.tiling.problem, self.tiling.columns
         sums = self.key_side * mma_size(problem.head_size) + self.value_side * mma_size(problem.value_size)
         return sums // 2 + columns // 2 + columns // (2 if self.key_side else 4)
+
+    @property
+    def fits_registers(self) -> bool:
+        return self.live_values + reserved_registers(self.tiling.problem) <= _MAX_LIVE_VALUES
 
 
 @dataclass(frozen=True)
@@ -84,7 +99,7 @@ def _lay_out(problem: AttentionBackwardProblem, sweep: Sweep, target: Target) ->
         )
         terms = hopper.Ring("column terms", long_stages * tiling.transposed, 2 * 4 * tiling.columns, alignment=16)
         staging = hopper.Staging(tiling.consumers, slots)
-        arena = pack_arena((*(operand.ring for operand in operands), terms), staging, row_stages)
+        arena = pack_arena((*(operand.ring for operand in operands), terms, bias_ring(tiling)), staging, row_stages)
         if arena.size <= target.shared_bytes:
             break
     return _Layout(operands, terms, staging, arena)
@@ -97,7 +112,7 @@ def estimate_cycles(sweep: Sweep, target: Target) -> float:
     from_shared = max(tiling.columns, (tiling.columns + MMA_ROWS) / 2) * (head + value * sweep.key_side)
     from_registers = tiling.columns * (head * sweep.key_side + value * sweep.value_side)
     products = hopper.mma_cycles(MMA_ROWS, 1, 1) * (from_shared + from_registers)
-    scalar = 5 * tiling.columns
+    scalar = scalar_cycles_per_column(problem) * tiling.columns
     step = max(tiling.consumers * (max(products, scalar) + 80), products + scalar + 400)
     sum_of_parts = hopper.LAUNCH_CYCLES * (tiling.parts > 1) * (1 + tiling.tiles / target.sm_count)
     return step * tiling.busiest_cta_cost(target) + (sweep.key_side + sweep.value_side) * sum_of_parts
@@ -106,7 +121,7 @@ def estimate_cycles(sweep: Sweep, target: Target) -> float:
 def candidate_sweeps(sweep: Sweep, target: Target) -> Iterator[Sweep]:
     for columns in range(_MIN_COLUMNS, _TILE_ROWS + 1, 16):
         tiling = replace(sweep.tiling, columns=columns)
-        if replace(sweep, tiling=tiling).live_values > _MAX_LIVE_VALUES:
+        if not replace(sweep, tiling=tiling).fits_registers:
             break
         most_parts = min(_MAX_SPLIT_WAVES * target.sm_count // tiling.tiles, tiling.problem.queries // columns)
         for parts in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32):
@@ -118,8 +133,9 @@ def best_sweeps(problem: AttentionBackwardProblem, target: Target) -> tuple[Swee
     by_queries = Tiling(problem.forward, problem.batch, _TILE_ROWS, _MIN_COLUMNS)
     by_keys = replace(by_queries, transposed=True)
     d_query, d_key, d_value = problem.wanted
-    sweeps = [Sweep(by_queries, d_query, False), Sweep(by_keys, d_key, d_value)]
-    if sweeps[-1].live_values > _MAX_LIVE_VALUES:  # Both gradients would not fit in a warpgroup's registers.
+    gathers_d_scores = bool(problem.d_bias or problem.d_slopes)
+    sweeps = [Sweep(by_queries, d_query or gathers_d_scores, False), Sweep(by_keys, d_key, d_value)]
+    if not sweeps[-1].fits_registers:  # Both gradients would not fit in a warpgroup's registers.
         sweeps[-1:] = [Sweep(by_keys, d_key, False), Sweep(by_keys, False, d_value)]
 
     def best(sweep: Sweep) -> Sweep:
@@ -140,6 +156,7 @@ def _terms_launch(problem: AttentionBackwardProblem, cotangents: Sequence[Buffer
         value_size=forward.value_size,
         threads=_TERMS_THREADS,
         lanes_per_query=_TERMS_LANES,
+        shift_per_log=shift_per_log(forward),
         has_d_residual=problem.d_residual is not None,
         output_batch=broadcast_terms(problem.output.shape[:-3], batch),
         d_output_batch=broadcast_terms(problem.d_output.shape[:-3], batch),
@@ -162,17 +179,23 @@ def _sweep_launch(
     order: Order,
     inputs: Sequence[Buffer],
     gradients: Sequence[Buffer | None],
-    pointers: Sequence[Buffer | None],
+    score_gradients: Sequence[Buffer | None],
+    further: Sequence[Parameter],
 ) -> Launch:
     tiling, arena = sweep.tiling, layout.arena
     # The kernel never touches an absent side, so the other one stands in for its types and its map.
     stand_in = next(gradient for gradient in gradients if gradient)
     sides = [gradient or stand_in for gradient in gradients]
+    d_bias, d_slopes = score_gradients
+    bias_rows, bias_columns = d_bias.array.shape[-2:] if d_bias else (0, 0)
     constants = Constants.of(
         **tiling.constants(order, arena, sweep.live_values),
+        **score_constants(tiling, arena),
         **{side: each.constants(tiling.batch, arena) for side, each in zip(_SIDES, layout.operands, strict=True)},
         KeySideGradient=result_constants(sides[0].array, sweep.key_side),
         ValueSideGradient=result_constants(sides[1].array, sweep.value_side),
+        BiasGradient=per_head(tiling, d_bias.array if d_bias else None, rows=bias_rows, columns=bias_columns),
+        wants_slope_gradient=d_slopes is not None,
         ColumnTerms=layout.terms.constants(arena),
         Staging=layout.staging.constants(arena),
     )
@@ -186,33 +209,67 @@ def _sweep_launch(
         parameters=(
             *(tensor_map(buffer, operand.rows) for buffer, operand in zip(inputs, layout.operands, strict=True)),
             *(parameter for side in sides for parameter in (tensor_map(side), hopper.pointer(side))),
-            *map(hopper.pointer, pointers),
+            *map(hopper.pointer, score_gradients),
+            *further,
         ),
     )
 
 
-def plan_backward(problem: AttentionBackwardProblem, target: Target, sweeps: Sequence[Sweep]) -> Plan | Declined:
+def _declare_score_gradients(
+    builder: PlanBuilder, problem: AttentionBackwardProblem, tiling: Tiling
+) -> list[Buffer | None]:
+    """The float32 arrays of `score_gradients.cuh`."""
+    d_bias = d_slopes = None
+    if problem.d_bias:
+        *outer, queries, keys = problem.d_bias.shape
+        shape = (*outer, queries if queries > 1 else tiling.rows, round_up(keys, tiling.columns))
+        d_bias = builder.accumulator(Array(shape, "float32", 4), Reduction(problem.d_bias.shape, problem.d_bias))
+    if problem.d_slopes:
+        *batch, heads = problem.d_slopes.shape
+        by_query = Array((*problem.batch, problem.forward.queries, heads), "float32", 4)
+        d_slopes = builder.accumulator(by_query, Reduction((*batch, 1, heads), problem.d_slopes))
+    return [d_bias, d_slopes]
+
+
+def _order(problem: AttentionBackwardProblem, tiling: Tiling, target: Target, deterministic: bool) -> Order:
+    """Only the gradient of a bias has a sum whose order could vary. It is fixed if one CTA makes all of its terms."""
+    if not (deterministic and problem.d_bias and not tiling.transposed):
+        return tiling.order(target)
+    *batch, heads, queries, _ = problem.d_bias.shape
+    terms = broadcast_terms(batch, problem.batch)
+    return tiling.order(
+        target, lambda index, head, row: (broadcast_index(index, terms), head % heads, row * (queries > 1))
+    )
+
+
+def plan_backward(
+    problem: AttentionBackwardProblem, target: Target, sweeps: Sequence[Sweep], *, deterministic: bool = False
+) -> Plan | Declined:
     forward = problem.forward
     layouts = [_lay_out(problem, sweep, target) for sweep in sweeps]
     for layout in layouts:
         if declined := overflow(layout.arena, target.shared_bytes):
             return declined
-    orders = [sweep.tiling.order(target) for sweep in sweeps]
+    orders = [_order(problem, sweep.tiling, target, deterministic) for sweep in sweeps]
 
     builder = PlanBuilder()
-    query, key, value = map(builder.operand, (forward.query, forward.key, forward.value))
-    sequences = [builder.optional_operand(array) for array in forward.sequence_arrays]
+    buffers = declare_operands(builder, forward)
+    query, key, value = (buffers[name] for name in ("query", "key", "value"))
     output, residual, d_output = map(builder.operand, (problem.output, problem.residual, problem.d_output))
     d_residual = builder.optional_operand(problem.d_residual)
+    summaries = [declare_summary(builder, sweep.tiling, buffers) for sweep in sweeps]
     tables = [builder.table(order.table) if order.table else None for order in orders]
     d_query, d_key, d_value = (
         builder.result(gradient) if wanted else None
         for gradient, wanted in zip(problem.gradients, problem.wanted, strict=True)
     )
+    score_gradients = _declare_score_gradients(builder, problem, sweeps[0].tiling)
+    if any(score_gradients) and not d_query:  # They are gathered on the way to it.
+        d_query = builder.scratch(problem.gradients[0])
     terms = builder.scratch(Array((*problem.batch, forward.heads, forward.queries, 2), "float32", 4))
     builder.launch(_terms_launch(problem, (output, residual, d_output, d_residual), terms))
 
-    for sweep, layout, order, table in zip(sweeps, layouts, orders, tables, strict=True):
+    for sweep, layout, order, table, summary in zip(sweeps, layouts, orders, tables, summaries, strict=True):
         tiling = sweep.tiling
         inputs = (key, value, query, d_output) if tiling.transposed else (query, d_output, key, value)
         key_side = d_key if tiling.transposed else d_query
@@ -220,10 +277,10 @@ def plan_backward(problem: AttentionBackwardProblem, target: Target, sweeps: Seq
         if tiling.parts > 1:
             written = [final and builder.scratch(parts_array(tiling.parts, final.array)) for final in finals]
         counter = builder.scratch(COUNTER, cleared=True) if order.counted else None
-        pointers = (terms, *sequences, table or counter)
-        builder.launch(_sweep_launch(sweep, layout, order, inputs, written, pointers), layout.arena)
+        gathered = (None, None) if tiling.transposed else score_gradients
+        further = (*map(hopper.pointer, (terms, table or counter)), *score_parameters(tiling, buffers, summary))
+        builder.launch(_sweep_launch(sweep, layout, order, inputs, written, gathered, further), layout.arena)
         for parts, final in zip(written, finals, strict=True):
             if parts and final and tiling.parts > 1:
                 builder.launch(sum_parts(parts, Epilogue(final)))
-    summaries = (f"{sweep.name}: {sweep.tiling}, {order}" for sweep, order in zip(sweeps, orders, strict=True))
-    return builder.build("; ".join(summaries))
+    return builder.build("; ".join(f"{x.name}: {x.tiling}, {order}" for x, order in zip(sweeps, orders, strict=True)))

@@ -5,6 +5,16 @@ from collections.abc import Iterator
 from jaxkern.plan import hopper
 from jaxkern.plan.arena import Arena
 from jaxkern.plan.arithmetic import ceil_div
+from jaxkern.plan.attention_scores import (
+    bias_ring,
+    declare_operands,
+    declare_summary,
+    per_head,
+    reserved_registers,
+    scalar_cycles_per_column,
+    score_constants,
+    score_parameters,
+)
 from jaxkern.plan.attention_tiles import (
     COUNTER,
     Operand,
@@ -33,7 +43,7 @@ def candidate_tilings(problem: AttentionProblem) -> Iterator[Tiling]:
     for consumers, limit in _MAX_LIVE_VALUES.items():
         for keys in range(32, hopper.MAX_MMA_COLUMNS + 1, 16):
             tiling = Tiling(problem, problem.batch, consumers * MMA_ROWS, keys)
-            if _live_values(tiling) <= limit:
+            if _live_values(tiling) + reserved_registers(problem) <= limit:
                 yield tiling
 
 
@@ -41,9 +51,10 @@ def estimate_cycles(tiling: Tiling, target: Target) -> float:
     """A step takes as long as the tensor cores need for all warpgroups, or as one of them needs for its own chain."""
     problem = tiling.problem
     products = hopper.mma_cycles(MMA_ROWS, tiling.columns, mma_size(problem.head_size) + mma_size(problem.value_size))
+    scalar = scalar_cycles_per_column(problem)
     # Measured on an H100. Alone, a warpgroup hides more of its softmax under its own products than it does in turns.
-    throughput = tiling.consumers * (max(products, 5 * tiling.columns) + 150)
-    chain = products + (4 if tiling.consumers == 1 else 10.3) * tiling.columns + 350
+    throughput = tiling.consumers * (max(products, scalar * tiling.columns) + 150)
+    chain = products + (scalar + (-1 if tiling.consumers == 1 else 5.3)) * tiling.columns + 350
     step = max(throughput, chain)
     return step * tiling.busiest_cta_cost(target)
 
@@ -66,7 +77,7 @@ def _lay_out(tiling: Tiling, target: Target) -> tuple[tuple[Operand, ...], hoppe
             Operand("values", problem.value, tiling.columns, problem.heads, stages),
         )
         staging = hopper.Staging(tiling.consumers, slots)
-        arena = pack_arena((operand.ring for operand in operands), staging, query_stages)
+        arena = pack_arena([*(operand.ring for operand in operands), bias_ring(tiling)], staging, query_stages)
         if arena.size <= target.shared_bytes:
             break
     return operands, staging, arena
@@ -80,8 +91,9 @@ def plan_forward(tiling: Tiling, target: Target) -> Plan | Declined:
     order = tiling.order(target)
 
     builder = PlanBuilder()
-    maps = [tensor_map(builder.operand(operand.array), operand.rows) for operand in operands]
-    sequences = [builder.optional_operand(array) for array in problem.sequence_arrays]
+    buffers = declare_operands(builder, problem)
+    maps = [tensor_map(buffer, operand.rows) for buffer, operand in zip(buffers.values(), operands, strict=False)]
+    summary = declare_summary(builder, tiling, buffers)
     table = builder.table(order.table) if order.table else None
     out = builder.result(problem.out)
     residual = builder.result(problem.residual) if problem.return_residual else None
@@ -90,6 +102,8 @@ def plan_forward(tiling: Tiling, target: Target) -> Plan | Declined:
     constants = Constants.of(
         **tiling.constants(order, arena, _live_values(tiling)),
         **{operand.name.title(): operand.constants(tiling.batch, arena) for operand in operands},
+        **score_constants(tiling, arena),
+        Sinks=per_head(tiling, problem.sinks),
         Output=result_constants(problem.out),
         Staging=staging.constants(arena),
         returns_residual=problem.return_residual,
@@ -102,7 +116,12 @@ def plan_forward(tiling: Tiling, target: Target) -> Plan | Declined:
         grid=(order.ctas, 1, 1),
         threads=tiling.threads,
         shared_bytes=arena.size,
-        parameters=(*maps, tensor_map(out), *map(hopper.pointer, (out, residual, *sequences, table or counter))),
+        parameters=(
+            *maps,
+            tensor_map(out),
+            *map(hopper.pointer, (out, residual, buffers.get("sinks"), table or counter)),
+            *score_parameters(tiling, buffers, summary),
+        ),
     )
     builder.launch(launch, arena)
     return builder.build(f"{tiling}, {order}")

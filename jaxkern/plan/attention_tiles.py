@@ -1,7 +1,8 @@
 """The planning side of what the attention kernels share: `attention_tiles.cuh` and `attention_io.cuh`."""
 
+import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 
 from jaxkern.plan import hopper
@@ -9,14 +10,14 @@ from jaxkern.plan.arena import Arena, Region
 from jaxkern.plan.arithmetic import ceil_div, round_up
 from jaxkern.plan.hopper import MMA_DEPTH, MMA_ROWS, PANEL_COLUMNS, PANEL_ROW_BYTES, WARP_ROWS
 from jaxkern.plan.launch import Constant, Constants, Symbol, TensorMap
-from jaxkern.plan.order import balanced_table
+from jaxkern.plan.order import balanced_table, deal
 from jaxkern.plan.plan import Buffer
 from jaxkern.plan.problem import Array, AttentionProblem, broadcast_terms
 from jaxkern.plan.target import Target
 
 COUNTER = Array((1,), "int32", 4)
 _TILE_OVERHEAD_COLUMNS = 90  # Opening a tile and storing its results take as long as so many columns.
-_TICKET_BYTES = 32
+_TICKET_BYTES = 48
 _MAX_LISTED_TILES = 1 << 15  # A longer table would slow lowering, and so many tiles balance themselves.
 
 
@@ -75,6 +76,27 @@ class Tiling:
         return self.heads * len(self.first_rows) * self.parts
 
     @property
+    def all_rows(self) -> int:
+        return self.problem.keys if self.transposed else self.problem.queries
+
+    @property
+    def all_columns(self) -> int:
+        return self.problem.queries if self.transposed else self.problem.keys
+
+    @property
+    def band(self) -> tuple[int | None, int | None]:
+        """How many columns a row sees before and after the one at its own position. `None` is no bound."""
+        before, after = self.problem.band
+        return (after, before) if self.transposed else (before, after)
+
+    @property
+    def on_grid(self) -> bool:
+        """Whether blocks must start at multiples of their width, and not wherever a tile's columns end."""
+        problem = self.problem
+        parts_would_overlap = self.parts > 1 and self.band[1] is not None
+        return bool(problem.bias or problem.is_summarised or problem.dropout_seeds or parts_would_overlap)
+
+    @property
     def first_rows(self) -> range:
         """Of each tile, the longest under a causal mask first. There, idle warpgroups go into the shortest tile."""
         if self.transposed:
@@ -84,22 +106,29 @@ class Tiling:
 
     @property
     def part_columns(self) -> int:
-        return round_up(ceil_div(self.problem.queries, self.parts), self.columns)
+        return round_up(ceil_div(self.all_columns, self.parts), self.columns)
+
+    def seen_by(self, rows: range, part: int = 0) -> range:
+        """The columns within the band of these rows, taking every sequence as full and offsets on the device as "end"."""
+        problem, (before, after) = self.problem, self.band
+        offset = max(0, problem.keys - problem.queries) if problem.q_offsets else problem.q_offset
+        offset = -offset if self.transposed else offset
+        end = (self.parts * self.part_columns if self.on_grid else self.all_columns) - part * self.part_columns
+        begin, end = max(0, end - self.part_columns), min(end, self.all_columns)
+        if before is not None:
+            begin = max(begin, max(rows.start, 0) + offset - before)
+        if after is not None:
+            end = min(end, min(rows.stop, self.all_rows) + offset + after)
+        return range(begin, end)
 
     def visible_columns(self, first_row: int, part: int = 0) -> int:
-        """How many columns a tile sees, taking every sequence as full and offsets on the device as "end"."""
-        problem = self.problem
-        offset = max(0, problem.keys - problem.queries) if problem.q_offsets else problem.q_offset
-        if self.transposed:
-            end = problem.queries - part * self.part_columns
-            return max(0, end - max(0, end - self.part_columns, first_row - offset if problem.is_causal else 0))
-        if not problem.is_causal:
-            return problem.keys
-        return max(0, min(problem.keys, min(problem.queries, first_row + self.rows) + offset))
+        return len(self.seen_by(range(first_row, first_row + self.rows), part))
 
     def cost(self, first_row: int, part: int = 0) -> float:
         """A tile's time, in blocks."""
-        blocks = self.passes * ceil_div(self.visible_columns(first_row, part), self.columns)
+        seen = self.seen_by(range(first_row, first_row + self.rows), part)
+        slack = seen.start % self.columns if self.on_grid and seen else 0
+        blocks = self.passes * ceil_div(len(seen) + slack, self.columns)
         return blocks + _TILE_OVERHEAD_COLUMNS / self.columns
 
     def busiest_cta_cost(self, target: Target) -> float:
@@ -113,7 +142,8 @@ class Tiling:
             mean * self.tiles / target.sm_count + min(costs) * (-self.tiles % target.sm_count) / target.sm_count,
         )
 
-    def order(self, target: Target) -> Order:
+    def order(self, target: Target, together: Callable[[int, int, int], Hashable] | None = None) -> Order:
+        """Tiles for which `together(batch, head, first_row)` is equal go to one CTA, in a fixed order."""
         problem = self.problem
         ctas = min(self.tiles, target.sm_count)
         streamed = self.passes * problem.queries if self.transposed else problem.keys
@@ -121,13 +151,18 @@ class Tiling:
         # A third of the L2: both halves hold what all SMs read, and the tiles' own rows pass through as well.
         section = min(self.heads, max(1, target.l2_bytes // 3 // streamed_bytes) * (self.row_heads // problem.kv_heads))
 
-        costs_are_static = not any(problem.sequence_arrays)
-        needs_balance = self.tiles > ctas and (problem.is_causal or not costs_are_static)
+        costs_are_static = not (any(problem.sequence_arrays) or problem.is_summarised)
+        costs_differ_by_row = self.band != (None, None) or problem.is_summarised
+        needs_balance = self.tiles > ctas and (costs_differ_by_row or not costs_are_static)
         table = None
-        if needs_balance and costs_are_static and self.tiles <= _MAX_LISTED_TILES:
+        if together:
+            table = self._table_of_groups(together, ctas)
+        elif needs_balance and costs_are_static and self.tiles <= _MAX_LISTED_TILES:
             costs = [self.cost(row, part) for row in self.first_rows for part in range(self.parts)]
             table = balanced_table(costs, self.heads, section, ctas)
         counted = needs_balance and table is None
+        # A bias that the batch shares is larger than any keys and values, so it is what should stay in the L2.
+        shares_bias = problem.bias is not None and math.prod(problem.bias.shape[:-3]) == 1 < problem.bias.shape[-2]
         constants = Constants.of(
             listed=table is not None,
             counted=counted,
@@ -135,7 +170,8 @@ class Tiling:
             tiles=self.tiles,
             heads=self.heads,
             tiles_per_head=len(self.first_rows) * self.parts,
-            band=section if counted and problem.is_causal else 1,
+            band=section if counted and costs_differ_by_row else 1,
+            batch_first=shares_bias and not together,
             first_row=self.first_rows.start,
             row_step=self.first_rows.step,
             parts=self.parts,
@@ -143,24 +179,37 @@ class Tiling:
         )
         return Order(ctas, table, counted, constants)
 
+    def _table_of_groups(self, together: Callable[[int, int, int], Hashable], ctas: int) -> tuple[int, ...]:
+        costs = [self.cost(row) for row in self.first_rows]
+        groups: dict[Hashable, list[int]] = {}
+        for index, (head, row) in enumerate(itertools.product(range(self.heads), self.first_rows)):
+            groups.setdefault(together(*divmod(head, self.row_heads), row), []).append(index)
+        jobs = [(sum(costs[tile % len(costs)] for tile in tiles), tiles) for tiles in groups.values()]
+        return deal(sorted(jobs, key=lambda job: -job[0]), ctas, end_mark=self.tiles)
+
     def constants(self, order: Order, arena: Arena, live_values: int) -> dict[str, Constant]:
-        problem = self.problem
+        problem, (before, after) = self.problem, self.band
         producer_registers, consumer_registers = hopper.register_split(self.consumers, live_values)
+        has_padding = (problem.query_lengths if self.transposed else problem.key_lengths) is not None
         return {
             "Element": Symbol(problem.query.dtype),
             "batch": math.prod(self.batch),
             "queries": problem.queries,
             "keys": problem.keys,
             "heads": problem.heads,
-            "scale": problem.scale,
-            "scale_log2": problem.scale * math.log2(math.e),
-            "causal": problem.is_causal,
             "transposed": self.transposed,
-            "rows": problem.keys if self.transposed else problem.queries,
+            "rows": self.all_rows,
             "row_heads": self.row_heads,
             "passes": self.passes,
             "tile_rows": self.rows,
             "block_columns": self.columns,
+            "Band": Constants.of(
+                has_low=before is not None, before=before or 0, has_high=after is not None, after=after or 0
+            ),
+            "on_grid": self.on_grid,
+            "starts_at_zero": before is None and self.parts == 1 and not problem.is_summarised,
+            "scrubs_padding": self.on_grid and has_padding,
+            "masks_past_end": self.on_grid and (has_padding or self.all_columns % self.columns > 0),
             "masks_below_zero": self._masks_below_zero(),
             "has_unseeing_rows": self._has_unseeing_rows(),
             "consumers": self.consumers,
@@ -169,30 +218,28 @@ class Tiling:
             "consumer_registers": consumer_registers,
             "tickets": arena.offset("tickets"),
             "ticket_bytes": _TICKET_BYTES,
+            "scrub_barrier": arena.offset("scrub barrier"),
             "Order": order.constants,
-            "QueryLengths": self._sequence_values(problem.query_lengths, problem.queries),
-            "KeyLengths": self._sequence_values(problem.key_lengths, problem.keys),
-            "QueryOffsets": self._sequence_values(problem.q_offsets, problem.q_offset),
         }
 
-    def _sequence_values(self, array: Array | None, fixed: int) -> Constants:
-        batch = broadcast_terms(array.shape, self.batch) if array else ()
-        return Constants.of(present=array is not None, fixed=fixed, batch=batch)
-
     def _masks_below_zero(self) -> bool:
-        """Keys below zero would take a share of the softmax. Queries below zero add only zeros to a gradient."""
-        if self.transposed:
+        """Keys below zero would take a share of the softmax. Queries below zero get no weight in any case."""
+        problem, after = self.problem, self.band[1]
+        if self.transposed or self.on_grid:
             return False
-        if self.problem.key_lengths or (self.problem.is_causal and any(self.problem.sequence_arrays)):
+        if problem.key_lengths or (after is not None and any(problem.sequence_arrays)):
             return True
-        return any(self.visible_columns(row) % self.columns for row in self.first_rows)
+        # Every tile's columns end at one of these, or a whole number of tiles away from the last.
+        ends = [problem.keys]
+        if after is not None:
+            ends += [self.rows, *(row + problem.q_offset + after for row in (problem.queries, self.first_rows.start))]
+        return any(end % self.columns for end in ends)
 
     def _has_unseeing_rows(self) -> bool:
-        if any(self.problem.sequence_arrays):
+        problem = self.problem
+        if any(problem.sequence_arrays) or problem.is_summarised or problem.bias or self.parts > 1:
             return True
-        if self.transposed:
-            return self.visible_columns(self.first_rows[-1], self.parts - 1) == 0
-        return self.problem.q_offset < 0
+        return not all(self.seen_by(range(row, row + 1)) for row in (0, self.all_rows - 1))
 
     def __str__(self) -> str:
         rows, columns = ("keys", "queries") if self.transposed else ("queries", "keys")
@@ -236,7 +283,8 @@ def mma_size(size: int) -> int:
 
 def pack_arena(rings: Iterable[hopper.Ring], staging: hopper.Staging, tile_stages: int) -> Arena:
     tickets = Region("tickets", tile_stages * _TICKET_BYTES, 16)
-    return Arena.pack([*(region for ring in rings for region in ring.regions()), *staging.regions(), tickets])
+    scrub = Region("scrub barrier", hopper.BARRIER_BYTES, hopper.BARRIER_BYTES)
+    return Arena.pack([*(region for ring in rings for region in ring.regions()), *staging.regions(), tickets, scrub])
 
 
 def tensor_map(buffer: Buffer, rows: int = WARP_ROWS) -> TensorMap:

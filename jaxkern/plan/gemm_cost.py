@@ -20,11 +20,10 @@ from jaxkern.plan.gemm_sm90 import (
     defers_store,
     fold_batch,
     operands,
-    row_padding,
     stages_residual,
     steps,
 )
-from jaxkern.plan.hopper import MMA_ROWS, PANEL_COLUMNS, PANEL_ROW_BYTES
+from jaxkern.plan.hopper import MMA_ROWS, PANEL_COLUMNS, PANEL_ROW_BYTES, row_padding
 from jaxkern.plan.problem import GemmProblem
 from jaxkern.plan.sum_parts import parts_array
 from jaxkern.plan.target import Target

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 from jaxkern.plan import hopper
 from jaxkern.plan.arena import Arena
-from jaxkern.plan.arithmetic import ceil_div, round_up
-from jaxkern.plan.hopper import MMA_ROWS, PANEL_COLUMNS, PANEL_ROW_BYTES, TMA_ALIGNMENT, WARP_ROWS
+from jaxkern.plan.arithmetic import ceil_div
+from jaxkern.plan.hopper import MMA_ROWS, PANEL_COLUMNS, PANEL_ROW_BYTES, WARP_ROWS, row_padding
 from jaxkern.plan.launch import Constant, Constants, Kernel, Launch, Symbol, TensorMap
 from jaxkern.plan.order import even_grid, raster_band
 from jaxkern.plan.plan import Buffer, Declined, Plan, PlanBuilder, overflow
@@ -103,11 +103,6 @@ class _Operand:
             sharers=self.sharers,
             batch=batch,
         )
-
-
-def row_padding(array: Array) -> int:
-    """The elements that would make an array's rows addressable by TMA."""
-    return round_up(array.shape[-1], TMA_ALIGNMENT // array.itemsize) - array.shape[-1]
 
 
 def fold_batch(problem: GemmProblem) -> GemmProblem:
@@ -262,9 +257,11 @@ def plan_gemm(
     if tile.parts > 1:
         builder.launch(sum_parts(epilogue.out, final))
 
-    paddings = {buffer.number: padding for buffer in (a, b) if (padding := row_padding(buffer.array))}
     summary = f"{tile}, {ring.stages} stages, bands of {schedule.band} tile rows"
-    return builder.build(summary + "".join(f", rows of {'ab'[i]} padded by a copy" for i in paddings), paddings)
+    for name, buffer in (("a", a), ("b", b)):
+        builder.pad(buffer, row_padding(buffer.array))
+        summary += f", rows of {name} padded by a copy" if row_padding(buffer.array) else ""
+    return builder.build(summary)
 
 
 def _tile_constants(problem: GemmProblem, tile: GemmTile, schedule: GemmSchedule) -> dict[str, Constant]:

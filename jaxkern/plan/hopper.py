@@ -4,8 +4,10 @@ import math
 from dataclasses import dataclass
 
 from jaxkern.plan.arena import Arena, Region
+from jaxkern.plan.arithmetic import round_up
 from jaxkern.plan.launch import Constants, Parameter, Pointer, Scalar, TensorMap
 from jaxkern.plan.plan import Buffer
+from jaxkern.plan.problem import Array
 
 ARCH = "sm_90a"
 ELEMENT_TYPES = ("bfloat16", "float16")
@@ -22,8 +24,8 @@ LAUNCH_CYCLES = 4000  # What one more small kernel costs.
 TMA_ALIGNMENT = 16  # Bytes, of every row that TMA addresses.
 PANEL_ROW_BYTES = 128
 PANEL_COLUMNS = 64
-_SWIZZLE_PERIOD = 8 * PANEL_ROW_BYTES
-_BARRIER_BYTES = 8
+SWIZZLE_PERIOD = 8 * PANEL_ROW_BYTES
+BARRIER_BYTES = 8
 
 
 def mma_cycles(rows: int, columns: int, depth: int) -> float:
@@ -37,6 +39,11 @@ def register_split(consumers: int, live_values: int) -> tuple[int, int]:
     if consumers == 3:
         return 32, 160
     return (24, 240) if live_values >= 192 else (40, 232)
+
+
+def row_padding(array: Array) -> int:
+    """The elements that would make an array's rows addressable by TMA."""
+    return round_up(array.shape[-1], TMA_ALIGNMENT // array.itemsize) - array.shape[-1]
 
 
 def dense_map(buffer: Buffer, box: tuple[int, ...], padding: int = 0) -> TensorMap:
@@ -60,15 +67,15 @@ class Ring:
     name: str
     stages: int
     stage_bytes: int
-    alignment: int = _SWIZZLE_PERIOD
+    alignment: int = SWIZZLE_PERIOD
 
     def regions(self) -> tuple[Region, ...]:
         if not self.stages:
             return ()
         return (
             Region(self.name, self.stages * self.stage_bytes, self.alignment),
-            Region(f"{self.name} full", self.stages * _BARRIER_BYTES, _BARRIER_BYTES),
-            Region(f"{self.name} empty", self.stages * _BARRIER_BYTES, _BARRIER_BYTES),
+            Region(f"{self.name} full", self.stages * BARRIER_BYTES, BARRIER_BYTES),
+            Region(f"{self.name} empty", self.stages * BARRIER_BYTES, BARRIER_BYTES),
         )
 
     def constants(self, arena: Arena) -> Constants:
@@ -88,8 +95,8 @@ class Staging:
     def regions(self) -> tuple[Region, ...]:
         warps = self.consumers * MMA_ROWS // WARP_ROWS
         return (
-            Region("staging", warps * self.slots * self.SLOT_BYTES, _SWIZZLE_PERIOD),
-            Region("staging full", warps * _BARRIER_BYTES, _BARRIER_BYTES),
+            Region("staging", warps * self.slots * self.SLOT_BYTES, SWIZZLE_PERIOD),
+            Region("staging full", warps * BARRIER_BYTES, BARRIER_BYTES),
         )
 
     def constants(self, arena: Arena) -> Constants:

@@ -1,7 +1,7 @@
 """How tiles are shared out among the CTAs of a persistent grid, and in which order."""
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from jaxkern.plan.arithmetic import ceil_div
 
@@ -31,15 +31,23 @@ def balanced_table(costs: Sequence[float], heads: int, section: int, workers: in
     number of tiles as an end mark.
     """
     longest_first = sorted(range(len(costs)), key=lambda tile: -costs[tile])
+    # The short section goes first: the last one needs many small tiles to even out the finish.
+    jobs = (
+        (costs[tile], [head * len(costs) + tile])
+        for end in range(heads % section or section, heads + 1, section)
+        for tile in longest_first
+        for head in range(max(0, end - section), end)
+    )
+    return deal(jobs, workers, end_mark=heads * len(costs))
+
+
+def deal(jobs: Iterable[tuple[float, Sequence[int]]], workers: int, end_mark: int) -> tuple[int, ...]:
+    """Gives each job, which is a cost and its tiles, to the worker that is free first. The table is as above."""
     free = [(0.0, worker) for worker in range(workers)]
     lists: list[list[int]] = [[] for _ in range(workers)]
-    # The short section goes first: the last one needs many small tiles to even out the finish.
-    for end in range(heads % section or section, heads + 1, section):
-        for tile in longest_first:
-            for head in range(max(0, end - section), end):
-                busy, worker = free[0]
-                lists[worker].append(head * len(costs) + tile)
-                heapq.heapreplace(free, (busy + costs[tile], worker))
-    end_mark = heads * len(costs)
+    for cost, tiles in jobs:
+        busy, worker = free[0]
+        lists[worker] += tiles
+        heapq.heapreplace(free, (busy + cost, worker))
     depth = max(map(len, lists)) + 1
     return tuple(tiles[turn] if turn < len(tiles) else end_mark for turn in range(depth) for tiles in lists)

@@ -7,13 +7,41 @@ from jaxkern.plan.arena import Arena
 from jaxkern.plan.launch import Clear, Launch, Step
 from jaxkern.plan.problem import Array
 
+MASK_WORD_BITS = 16
+
+
+@dataclass(frozen=True)
+class BlockSummary:
+    """A table that XLA makes from some operands, given by number: `[..., heads, tiles, blocks]` of empty, partial or full.
+
+    `block` counts queries and keys. The first block starts `query_shift` before query 0. With `transposed`, the tiles are
+    of keys.
+    """
+
+    array: Array
+    mask: int | None
+    segments: tuple[int, int] | None
+    block: tuple[int, int]
+    query_shift: int
+    transposed: bool
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """Makes `result` of a buffer. Each axis is summed where `shape` has 1, and is otherwise cut down to `shape`."""
+
+    shape: tuple[int, ...]
+    result: Array
+
 
 @dataclass(frozen=True)
 class Plan:
     """One custom call. Its buffers are numbered in this order: the operands, `tables`, `results`, `scratch`.
 
-    `tables` are constant int32 arrays. `paddings` gives, for an operand's index, the zeros that are appended to its
-    last axis before the call. `arenas` has one entry for each launch.
+    A table is a constant int32 array, or a summary. `arenas` has one entry for each launch.
+
+    XLA does a little work around the call. `paddings` gives, by operand, the zeros that it appends to the last axis.
+    It replaces the boolean operand `packed` by words of bits. It finishes the results that have `reductions`.
     """
 
     summary: str
@@ -21,8 +49,10 @@ class Plan:
     arenas: tuple[Arena, ...]
     results: tuple[Array, ...]
     scratch: tuple[Array, ...] = ()
-    tables: tuple[tuple[int, ...], ...] = ()
+    tables: tuple[tuple[int, ...] | BlockSummary, ...] = ()
     paddings: Mapping[int, int] = field(default_factory=dict)
+    packed: int | None = None
+    reductions: Mapping[int, Reduction] = field(default_factory=dict)
 
     @property
     def launches(self) -> tuple[Launch, ...]:
@@ -56,11 +86,14 @@ class PlanBuilder:
 
     def __init__(self) -> None:
         self._operands = 0
-        self._tables: list[tuple[int, ...]] = []
+        self._tables: list[tuple[int, ...] | BlockSummary] = []
         self._results: list[Array] = []
         self._scratch: list[Array] = []
         self._steps: list[Step] = []
         self._arenas: list[Arena] = []
+        self._paddings: dict[int, int] = {}
+        self._packed: int | None = None
+        self._reductions: dict[int, Reduction] = {}
 
     def operand(self, array: Array) -> Buffer:
         assert not any((self._tables, self._results, self._scratch))
@@ -69,6 +102,18 @@ class PlanBuilder:
 
     def optional_operand(self, array: Array | None) -> Buffer | None:
         return None if array is None else self.operand(array)
+
+    def pad(self, operand: Buffer, elements: int) -> None:
+        if elements:
+            self._paddings[operand.number] = elements
+
+    def pack(self, operand: Buffer) -> None:
+        self._packed = operand.number
+
+    def summary(self, summary: BlockSummary) -> Buffer:
+        assert not any((self._results, self._scratch))
+        self._tables.append(summary)
+        return self._newest(summary.array)
 
     def table(self, values: tuple[int, ...]) -> Buffer:
         assert not any((self._results, self._scratch))
@@ -79,6 +124,13 @@ class PlanBuilder:
         assert not self._scratch
         self._results.append(array)
         return self._newest(array)
+
+    def accumulator(self, array: Array, reduction: Reduction) -> Buffer:
+        """A result that starts as zeros, and that XLA finishes."""
+        self._reductions[len(self._results)] = reduction
+        buffer = self.result(array)
+        self._steps.append(Clear(buffer.number, array.bytes))
+        return buffer
 
     def scratch(self, array: Array, *, cleared: bool = False) -> Buffer:
         self._scratch.append(array)
@@ -91,7 +143,7 @@ class PlanBuilder:
         self._steps.append(launch)
         self._arenas.append(arena or Arena(()))
 
-    def build(self, summary: str, paddings: Mapping[int, int] | None = None) -> Plan:
+    def build(self, summary: str) -> Plan:
         return Plan(
             summary,
             steps=tuple(self._steps),
@@ -99,7 +151,9 @@ class PlanBuilder:
             results=tuple(self._results),
             scratch=tuple(self._scratch),
             tables=tuple(self._tables),
-            paddings=paddings or {},
+            paddings=self._paddings,
+            packed=self._packed,
+            reductions=self._reductions,
         )
 
     def _newest(self, array: Array) -> Buffer:

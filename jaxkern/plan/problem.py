@@ -54,6 +54,13 @@ def broadcast_terms(own: Sequence[int], full: Sequence[int]) -> tuple[int, ...]:
     return tuple(terms)
 
 
+def broadcast_index(index: int, terms: Sequence[int]) -> int:
+    return sum(
+        index // divisor % size * stride
+        for divisor, size, stride in zip(terms[::3], terms[1::3], terms[2::3], strict=True)
+    )
+
+
 @dataclass(frozen=True)
 class GemmProblem:
     """`out = activation(a @ b + bias) + residual`. The last two axes of `bias` and `residual` may be broadcast too.
@@ -169,6 +176,11 @@ class AttentionProblem:
     @property
     def batch(self) -> tuple[int, ...]:
         return _broadcast(*(x.shape[: len(x.shape) - ATTENTION_RANKS[name]] for name, x in self.operands.items()))
+
+    @property
+    def is_summarised(self) -> bool:
+        """Whether only a summary made on the device can tell which blocks are seen."""
+        return bool(self.mask or self.query_segments)
 
     @property
     def band(self) -> tuple[int | None, int | None]:

@@ -10,8 +10,9 @@ import numpy as np
 
 from jaxkern.compile.compiler import compile_kernel
 from jaxkern.plan.launch import Launch, Step
-from jaxkern.plan.plan import Plan
+from jaxkern.plan.plan import BlockSummary, Plan, Reduction
 from jaxkern.runtime import attributes, launcher
+from jaxkern.runtime.mask_tables import pack_bits, summarise
 
 
 @functools.lru_cache(maxsize=1024)
@@ -20,14 +21,22 @@ def _attributes(steps: tuple[Step, ...]) -> Mapping[str, Any]:
     return attributes.encode(steps, {kernel: compile_kernel(kernel).cubin for kernel in kernels})
 
 
+def _reduce(array: jax.Array, reduction: Reduction) -> jax.Array:
+    array = array.sum([axis for axis, size in enumerate(reduction.shape) if size == 1], keepdims=True)
+    return array[tuple(map(slice, reduction.shape))].reshape(reduction.result.shape).astype(reduction.result.dtype)
+
+
 def run_plan(plan: Plan, *operands: jax.Array) -> Sequence[jax.Array]:
     """Compiles the plan's kernels, unless they are cached, and calls the launcher with them."""
     launcher.require()
-    padded = [
-        jnp.pad(x, [*[(0, 0)] * (x.ndim - 1), (0, plan.paddings[index])]) if index in plan.paddings else x
-        for index, x in enumerate(operands)
-    ]
-    tables = [np.array(table, np.int32) for table in plan.tables]
+    inputs = list(operands)
+    for index, padding in plan.paddings.items():
+        inputs[index] = jnp.pad(inputs[index], [*[(0, 0)] * (inputs[index].ndim - 1), (0, padding)])
+    if plan.packed is not None:
+        inputs[plan.packed] = pack_bits(inputs[plan.packed])
+    tables = [summarise(x, inputs) if isinstance(x, BlockSummary) else np.array(x, np.int32) for x in plan.tables]
+
     buffers = [jax.ShapeDtypeStruct(array.shape, jnp.dtype(array.dtype)) for array in (*plan.results, *plan.scratch)]
-    results = jax.ffi.ffi_call(launcher.TARGET, buffers)(*padded, *tables, **_attributes(plan.steps))
-    return results[: len(plan.results)]
+    results = jax.ffi.ffi_call(launcher.TARGET, buffers)(*inputs, *tables, **_attributes(plan.steps))
+    results = results[: len(plan.results)]
+    return [_reduce(x, plan.reductions[index]) if index in plan.reductions else x for index, x in enumerate(results)]

@@ -4,6 +4,30 @@
 #include "ring.cuh"
 #include "staging.cuh"
 
+// Lets the producer warp wait for a block itself, and zero the rows that are padding: 0 x NaN would be NaN.
+template <class Plan>
+class Scrubber {
+ public:
+  static DEVICE Barrier arrived() { return {arena(Plan::scrub_barrier)}; }
+  static DEVICE void init() {
+    if (Plan::scrubs_padding) arrived().init(1);
+  }
+  DEVICE void wait() {
+    arrived().wait(phase_);
+    phase_ ^= 1;
+  }
+  static DEVICE void zero(u32 panel, u32 first_row, u32 end_row) {
+    constexpr u32 CHUNK = sizeof(uint4);
+    NO_UNROLL for (u32 byte = first_row * PANEL_ROW_BYTES + lane_index() * CHUNK; byte < end_row * PANEL_ROW_BYTES;
+                   byte += WARP_THREADS * CHUNK) {
+      shared_object<uint4>(panel + byte) = {};
+    }
+  }
+
+ private:
+  u32 phase_ = 0;
+};
+
 // One input array, and a role's position in the ring that it is loaded through.
 template <class Layout>
 class Operand : public Ring<typename Layout::Ring> {
@@ -11,12 +35,23 @@ class Operand : public Ring<typename Layout::Ring> {
   // Called by the whole producer warp. `head` counts query heads or key heads, as the tile or block does.
   DEVICE void load(const TensorMap& map, int batch, int head, int first) {
     this->wait_empty();
-    if (elect_one()) {
-      this->full().arrive_expecting(Layout::Ring::stage_bytes);
-      UNROLL for (int panel = 0; panel < Layout::panels; ++panel) {
-        tma::load(this->data() + panel * Layout::panel_bytes, map, corner(batch, head, first, panel), this->full());
-      }
+    start_copy(map, batch, head, first, this->full());
+    this->advance();
+  }
+
+  // The same for a block of columns. On the grid it may reach into the padding, which is zeroed before it is handed on.
+  template <class Plan>
+  DEVICE void load_block(const TensorMap& map, int batch, int head, int first, int live_end, Scrubber<Plan>& scrubber) {
+    if (!Plan::scrubs_padding || first + Layout::rows <= live_end) return load(map, batch, head, first);
+    this->wait_empty();
+    start_copy(map, batch, head, first, scrubber.arrived());
+    scrubber.wait();
+    UNROLL for (int panel = 0; panel < Layout::panels; ++panel) {
+      scrubber.zero(this->data() + panel * Layout::panel_bytes, live_end - first, Layout::rows);
     }
+    tma::fence_shared_accesses();
+    __syncwarp();
+    this->full().arrive_if(lane_index() == 0);
     this->advance();
   }
 
@@ -39,6 +74,15 @@ class Operand : public Ring<typename Layout::Ring> {
   }
 
  private:
+  DEVICE void start_copy(const TensorMap& map, int batch, int head, int first, Barrier done) const {
+    if (elect_one()) {
+      done.arrive_expecting(Layout::Ring::stage_bytes);
+      UNROLL for (int panel = 0; panel < Layout::panels; ++panel) {
+        tma::load(this->data() + panel * Layout::panel_bytes, map, corner(batch, head, first, panel), done);
+      }
+    }
+  }
+
   static DEVICE Corner4 corner(int batch, int head, int first, int panel) {
     return {panel * PANEL_COLUMNS, int(u32(head) / Layout::heads_served), first,
             int(broadcast_index(batch, typename Layout::batch{}))};

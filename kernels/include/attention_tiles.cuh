@@ -1,4 +1,4 @@
-// Which tiles a CTA takes, and which part of the score matrix each of them sees.
+// Which tiles a CTA takes, and which blocks of the score matrix each of them visits.
 //
 // A tile's rows stay in shared memory while blocks of columns stream past them. The rows are queries and the columns
 // keys, except in the kernel for the gradients of keys and values, where the plan says `transposed`.
@@ -6,17 +6,36 @@
 #include "raster.cuh"
 #include "wgmma.cuh"
 
-// Per-sequence values on the device. The plan says which exist.
-struct Sequences {
-  const int* query_lengths;
-  const int* key_lengths;
-  const int* query_offsets;
+// The arrays that decide which scores are seen and how they are modified. The plan says which exist.
+struct ScoreArrays {
+  const TensorMap& bias;
+  const int *query_lengths, *key_lengths, *query_offsets;
+  const u8* summary;
+  const u16* mask_bits;
+  const int *query_segments, *key_segments;
+  const float* alibi_slopes;
+  const uint2* dropout_seeds;
 };
 
+// How every attention kernel's parameters end.
+#define SCORE_PARAMETERS                                                                                              \
+  const __grid_constant__ TensorMap bias, const int *query_lengths, const int *key_lengths, const int *query_offsets, \
+      const u8 *summary, const u16 *mask_bits, const int *query_segments, const int *key_segments,                    \
+      const float *alibi_slopes, const uint2 *dropout_seeds
+#define SCORE_ARRAYS                                                \
+  {bias,      query_lengths,  key_lengths,  query_offsets, summary, \
+   mask_bits, query_segments, key_segments, alibi_slopes,  dropout_seeds}
+
+// The index of a sequence and head in an array that may be broadcast along either.
 template <class Layout>
-DEVICE int sequence_value(const int* values, u32 batch, int low, int high) {
+DEVICE i64 head_index(u32 batch, u32 head) {
+  return i64(broadcast_index(batch, typename Layout::batch{})) * Layout::heads + (Layout::heads > 1 ? head : 0);
+}
+
+template <class Layout>
+DEVICE int sequence_value(const int* values, u32 batch) {
   if constexpr (!Layout::present) return Layout::fixed;
-  return min(max(values[broadcast_index(batch, typename Layout::batch{})], low), high);
+  return __ldg(values + broadcast_index(batch, typename Layout::batch{}));
 }
 
 struct Rows {
@@ -25,11 +44,11 @@ struct Rows {
   int out_batch;  // Differs from `batch` where the columns are split, and each part has a result of its own.
 };
 
-// Blocks are cut backwards from `end`. So none reaches into the padding, whatever that holds, and the blocks of a
-// tile of queries end on the causal diagonal. The lowest block may start below 0, where TMA supplies zeros.
 struct Columns {
-  int begin, end;
-  int diagonal;  // The column at the same position as the tile's first row.
+  int begin, end;  // What the tile's rows see between them.
+  int live_end;    // Columns from here on are padding.
+  int low, high;   // The tile's row r sees the columns from low + r to high + r, where the plan has such bounds.
+  float diagonal;  // The column at the same position as the tile's first row.
 
   DEVICE bool is_empty() const { return end <= begin; }
 };
@@ -39,104 +58,196 @@ struct Tile {
   Columns columns;
 };
 
-// Walks a tile's blocks, once for each query head that shares its keys when those are the rows.
+// What XLA found of each block under a dense mask or segment ids. A warp holds 32 blocks' worth, one in each lane.
 template <class Plan>
-class BlockCursor {
+class BlockSummary {
+  using Layout = typename Plan::Summary;
+
  public:
-  BlockCursor() = default;
-  DEVICE explicit BlockCursor(Columns columns) : columns_(columns), first_(columns.end - Plan::block_columns) {}
+  enum Kind : u32 { EMPTY, PARTIAL, FULL };
 
-  DEVICE int first_column() const { return first_; }
-  DEVICE int head(Rows rows) const { return rows.head * Plan::passes + pass_; }
-  DEVICE int diagonal() const { return columns_.diagonal; }
+  BlockSummary() = default;
+  DEVICE BlockSummary(const u8* summary, Rows rows) {
+    const u32 tile = u32(rows.first + Layout::row_shift) / Plan::tile_rows;
+    kinds_ = summary + (head_index<Layout>(rows.batch, rows.head) * Layout::tiles + tile) * Layout::blocks;
+  }
 
-  DEVICE bool is_last() const { return ends_pass() && (Plan::passes == 1 || pass_ == Plan::passes - 1); }
-  DEVICE void advance() {
-    if (Plan::passes > 1 && ends_pass()) first_ = columns_.end, ++pass_;
-    first_ -= Plan::block_columns;
+  // Lane l takes block `top - l`.
+  DEVICE void read(int top) {
+    const int block = top - int(lane_index());
+    kind_ = block >= 0 ? __ldg(kinds_ + block) : EMPTY;
+  }
+  DEVICE u32 lanes_with(Kind least) const { return __ballot_sync(ALL_LANES, kind_ >= least); }
+
+  // Narrows the columns to run from the first block that is not empty to the last.
+  DEVICE void trim(Columns& columns) {
+    const int bottom = u32(columns.begin) / Plan::block_columns;
+    int lowest = 0, highest = -1;
+    NO_UNROLL for (int top = u32(columns.end - 1) / Plan::block_columns; top >= bottom; top -= WARP_THREADS) {
+      read(top);
+      if (const u32 lanes = lanes_with(PARTIAL) & ALL_LANES >> max(0, WARP_THREADS - 1 - (top - bottom))) {
+        highest = max(highest, top + 1 - __ffs(lanes));
+        lowest = top - (WARP_THREADS - 1 - __clz(lanes));
+      }
+    }
+    columns.begin = lowest * Plan::block_columns;
+    columns.end = (highest + 1) * Plan::block_columns;
   }
 
  private:
-  DEVICE bool ends_pass() const { return first_ <= (Plan::transposed ? columns_.begin : 0); }
+  const u8* kinds_;
+  u32 kind_;
+};
+
+// Walks a tile's blocks from the last to the first, once for each query head that shares its keys when those are the
+// rows. Called by a whole warp.
+//
+// Blocks are cut backwards from the tile's `end`. So none reaches into the padding, whatever that holds, and one edge
+// of a causal mask or a window lies at a block's end. The lowest block may start below 0, where TMA supplies zeros.
+// With a bias, a summary or dropout, the plan keeps blocks `on_grid` instead, at multiples of their width.
+template <class Plan>
+class BlockCursor {
+  using Summary = BlockSummary<Plan>;
+  static constexpr bool SUMMARISED = Plan::Summary::present;
+
+ public:
+  BlockCursor() = default;
+  DEVICE BlockCursor(const Tile& tile, const u8* summary) : columns_(tile.columns) {
+    if constexpr (SUMMARISED) summary_ = Summary(summary, tile.rows);
+    start_pass();
+  }
+
+  DEVICE const Columns& columns() const { return columns_; }
+  DEVICE int first_column() const { return first_; }
+  DEVICE int query_head(Rows rows) const { return rows.head * Plan::passes + pass_; }
+  DEVICE bool is_partial() const { return SUMMARISED && !(summary_.lanes_with(Summary::FULL) >> lane_ & 1); }
+
+  DEVICE bool is_last() const { return ends_pass() && (Plan::passes == 1 || pass_ == Plan::passes - 1); }
+  DEVICE void advance() {
+    if (Plan::passes > 1 && ends_pass()) {
+      ++pass_;
+      start_pass();
+    } else if constexpr (SUMMARISED) {
+      skip_to_next_seen();
+    } else {
+      first_ -= Plan::block_columns;
+    }
+  }
+
+ private:
+  DEVICE bool ends_pass() const { return first_ <= (Plan::starts_at_zero ? 0 : columns_.begin); }
+
+  DEVICE void start_pass() {
+    first_ = Plan::on_grid ? u32(columns_.end - 1) / Plan::block_columns * Plan::block_columns
+                           : columns_.end - Plan::block_columns;
+    if constexpr (SUMMARISED) {
+      lane_ = 0;
+      summary_.read(first_ / Plan::block_columns);
+    }
+  }
+
+  // There is one: the tile was trimmed to begin on a block that is not empty.
+  DEVICE void skip_to_next_seen() {
+    int top = u32(first_) / Plan::block_columns + lane_;
+    u32 lanes = summary_.lanes_with(Summary::PARTIAL) & ~1u << lane_;
+    NO_UNROLL while (lanes == 0) {
+      summary_.read(top -= WARP_THREADS);
+      lanes = summary_.lanes_with(Summary::PARTIAL);
+    }
+    lane_ = __ffs(lanes) - 1;
+    first_ = (top - lane_) * Plan::block_columns;
+  }
 
   Columns columns_;
   int first_, pass_ = 0;
+  Summary summary_;
+  int lane_;
 };
 
-// Hands out the CTA's tiles: in strides of the grid, from the plan's balanced table, or first come, first served
-// when only the device knows their costs. Called by a whole warp.
+// Hands out the CTA's tiles: in strides of the grid, from the plan's table, or first come, first served when only the
+// device knows their costs. Called by a whole warp.
 template <class Plan>
 class TileQueue {
   using Order = typename Plan::Order;
 
  public:
-  DEVICE TileQueue(int* order, Sequences sequences)
-      : order_(order),
-        sequences_(sequences),
-        position_(blockIdx.x),
-        next_(Order::listed ? order[position_] : position_) {}
+  DEVICE TileQueue(int* order, const ScoreArrays& arrays)
+      : order_(order), arrays_(arrays), position_(blockIdx.x), next_(Order::listed ? order[position_] : position_) {}
 
   DEVICE bool is_empty() const { return next_ >= Order::tiles; }
 
   DEVICE Tile pop() {
-    const Tile tile = describe(next_);
+    const u32 index = next_;
     position_ += Order::ctas;
     if constexpr (Order::listed) {
       next_ = order_[position_];
     } else if constexpr (Order::counted) {
-      next_ = Order::ctas + uniform(lane_index() == 0 ? atomicAdd(order_, 1) : 0);
+      next_ = lane_index() == 0 ? Order::ctas + atomicAdd(order_, 1) : 0;
     } else {
       next_ = position_;
     }
+    Tile tile = describe(index);
+    if constexpr (Plan::Summary::present) {
+      if (!tile.columns.is_empty()) BlockSummary<Plan>(arrays_.summary, tile.rows).trim(tile.columns);
+    }
+    if constexpr (Order::counted) next_ = uniform(next_);
     return tile;
   }
 
  private:
+  static constexpr int COLUMNS = Plan::transposed ? Plan::queries : Plan::keys;
+
+  // Beyond these limits a bound means the same, and within them nothing overflows.
+  static DEVICE int bound(i64 column) { return int(min(max(column, i64(-2 * Plan::tile_rows)), i64(COLUMNS))); }
+
   DEVICE Tile describe(u32 index) const {
     const Cell cell = banded<Order::heads, Order::tiles_per_head, Order::band, false>(index);
-    const int batch = cell.row / Plan::row_heads, head = cell.row % Plan::row_heads, part = cell.column % Order::parts;
+    const int batch = Order::batch_first ? cell.row % Plan::batch : cell.row / Plan::row_heads;
+    const int head = Order::batch_first ? cell.row / Plan::batch : cell.row % Plan::row_heads;
+    const int part = cell.column % Order::parts;
     const int first = Order::first_row + int(cell.column / Order::parts) * Order::row_step;
 
-    const int queries = sequence_value<typename Plan::QueryLengths>(sequences_.query_lengths, batch, 0, Plan::queries);
-    const int keys = sequence_value<typename Plan::KeyLengths>(sequences_.key_lengths, batch, 0, Plan::keys);
-    const int offset =
-        sequence_value<typename Plan::QueryOffsets>(sequences_.query_offsets, batch, -Plan::queries, Plan::keys);
-
+    const int queries =
+        min(max(sequence_value<typename Plan::QueryLengths>(arrays_.query_lengths, batch), 0), Plan::queries);
+    const int keys = min(max(sequence_value<typename Plan::KeyLengths>(arrays_.key_lengths, batch), 0), Plan::keys);
+    const i64 offset = sequence_value<typename Plan::QueryOffsets>(arrays_.query_offsets, batch);
+    const i64 diagonal = Plan::transposed ? first - offset : first + offset;
     const int live_end = min(Plan::transposed ? keys : queries, first + Plan::tile_rows);
-    Columns columns;
-    if constexpr (Plan::transposed) {
-      const int end = queries - part * Order::part_columns, diagonal = first - offset;
-      columns = {max(max(0, end - Order::part_columns), Plan::causal ? diagonal : 0), end, diagonal};
-    } else {
-      columns = {0, Plan::causal ? min(keys, live_end + offset) : keys, first + offset};
+
+    Columns columns = {0,
+                       0,
+                       Plan::transposed ? queries : keys,
+                       bound(diagonal - Plan::Band::before),
+                       bound(diagonal + Plan::Band::after),
+                       float(diagonal)};
+    columns.end = columns.live_end;
+    if constexpr (Order::parts > 1) {
+      const int end = (Plan::on_grid ? Order::parts * Order::part_columns : columns.end) - part * Order::part_columns;
+      columns.begin = max(0, end - Order::part_columns);
+      columns.end = min(columns.end, end);
     }
+    if (Plan::Band::has_low) columns.begin = max(columns.begin, columns.low + max(-first, 0));
+    if (Plan::Band::has_high) columns.end = min(columns.end, columns.high + (live_end - first));
     if (live_end <= max(first, 0)) columns.end = 0;
     return {{batch, head, first, live_end, part * Plan::batch + batch}, columns};
   }
 
   int* order_;
-  Sequences sequences_;
+  const ScoreArrays& arrays_;
   u32 position_, next_;
 };
 
-// Hides the scores that the rows of a consumer warp may not see. Most blocks take no branch here.
+// The part of a block's scores that one thread holds.
 template <class Plan>
-DEVICE void mask_scores(Fragment<Plan::block_columns>& scores, const BlockCursor<Plan>& block, u32 warp) {
-  const auto hide_if = [&](auto is_hidden) {
-    UNROLL for (int half = 0; half < 2; ++half) {
-      scores.for_each(half, [&](float& x, int column) { x = is_hidden(half, column) ? minus_infinity() : x; });
-    }
-  };
-  // Columns count from the block's first, and within the tests from this thread's first.
-  const int diagonal = block.diagonal() + int(warp) * WARP_ROWS - block.first_column();
-  const auto own_diagonal = [&](int half) { return diagonal + int(scores.row(half) - scores.first_column()); };
-  if constexpr (Plan::causal && Plan::transposed) {
-    if (diagonal + WARP_ROWS > 1) hide_if([&](int half, int column) { return column < own_diagonal(half); });
-  } else if constexpr (Plan::causal) {
-    if (diagonal < Plan::block_columns - 1) hide_if([&](int half, int column) { return column > own_diagonal(half); });
-  }
-  if (Plan::masks_below_zero && block.first_column() < 0) {
-    const int zero = -block.first_column() - int(scores.first_column());
-    hide_if([&](int, int column) { return column < zero; });
-  }
-}
+struct ScorePatch {
+  using Scores = Fragment<Plan::block_columns>;
+
+  Rows rows;
+  const BlockCursor<Plan>& block;
+  int warp;
+
+  DEVICE int query_head() const { return block.query_head(rows); }
+  DEVICE int tile_row(int half) const { return warp * WARP_ROWS + Scores::row(half); }
+  DEVICE int row(int half) const { return rows.first + tile_row(half); }
+  DEVICE int first_column() const { return block.first_column() + Scores::first_column(); }
+};

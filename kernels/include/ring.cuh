@@ -7,10 +7,10 @@
 template <class Layout, int CLUSTER = 1>
 class Ring {
  public:
-  static DEVICE void init(u32 consumer_groups) {
+  static DEVICE void init(u32 releases) {
     UNROLL for (int stage = 0; stage < Layout::stages; ++stage) {
       full(stage).init(1);
-      empty(stage).init(consumer_groups * CLUSTER);
+      empty(stage).init(releases * CLUSTER);
     }
   }
 
@@ -45,6 +45,13 @@ class Ring {
   }
   DEVICE void release_and_advance() {
     release(stage_);
+    advance();
+  }
+
+  // For a stage that threads read themselves. Every consumer warp releases it.
+  DEVICE void release_by_warp_and_advance() {
+    __syncwarp();
+    empty(stage_).arrive_if(lane_index() == 0);
     advance();
   }
 

@@ -2,21 +2,50 @@
 #pragma once
 #include "wgmma.cuh"
 
-// Works in base 2, so the scale, log2(e) and the shift fold into the one multiply-add before each exponential.
+// Works in base 2, so the scores' unit, log2(e) and the shift fold into one multiply-add before each exponential.
+// A bias or ALiBi can make scores so large that rounding the folded shift would swamp their differences. The plan then
+// asks for `exact_shift`, which is subtracted from them first.
+template <class Plan>
+struct Exponent {
+  static constexpr float FACTOR = Plan::score_unit * LOG2_E;
+  static constexpr float SHIFT_PER_SCORE = Plan::exact_shift ? 1 : FACTOR;
+  static constexpr float LOG2_PER_SHIFT = Plan::exact_shift ? FACTOR : 1;
+  static constexpr float LOG_PER_SHIFT = Plan::exact_shift ? Plan::score_unit : 1 / LOG2_E;
+
+  static DEVICE float weight(float score, float shift) {
+    return fast_exp2((score * SHIFT_PER_SCORE - shift) * LOG2_PER_SHIFT);
+  }
+};
+
 template <class Plan>
 class OnlineSoftmax {
   using Scores = Fragment<Plan::block_columns>;
+  using Exp = Exponent<Plan>;
 
   // A row's shift follows its maximum only when that has grown by more than this. Weights then stay under 2^8, which
   // float16 holds, and most blocks leave the output unscaled.
-  static constexpr float SLACK = 8;
+  static constexpr float SLACK = 8 / Exp::LOG2_PER_SHIFT;
 
  public:
   struct Row {
     float shift, sum;
 
     DEVICE bool saw_no_key() const { return shift == minus_infinity() && sum == 0; }
-    DEVICE float log_sum_exp() const { return (shift + __log2f(sum)) * (1 / LOG2_E); }
+  };
+
+  // What turns a row's weighted sum into its output, and the log of its denominator.
+  struct Normaliser {
+    float factor, residual;
+
+    DEVICE explicit Normaliser(Row row)
+        : factor(fast_reciprocal(row.sum)), residual(row.shift * Exp::LOG_PER_SHIFT + __logf(row.sum)) {}
+
+    // The denominator also holds exp(sink).
+    DEVICE void add_sink(float sink) {
+      const float lead = sink - residual, lesser = __expf(-fabsf(lead));
+      factor *= (lead > 0 ? lesser : 1) * fast_reciprocal(1 + lesser);
+      residual = (lead > 0 ? sink : residual) + __logf(1 + lesser);
+    }
   };
 
   // Turns scores into unnormalised weights, in place. FIRST starts new rows.
@@ -25,12 +54,12 @@ class OnlineSoftmax {
     moved_ = false;
     UNROLL for (int half = 0; half < 2; ++half) {
       Row& row = rows_[half];
-      const float top = row_maximum(scores, half) * Plan::scale_log2;
+      const float top = row_maximum(scores, half) * Exp::SHIFT_PER_SCORE;
       if constexpr (FIRST) {
         row = {top, 0};
       } else {
-        const bool moves = top > row.shift + SLACK;
-        correction_[half] = moves ? fast_exp2(row.shift - top) : 1;
+        const bool moves = top - row.shift > SLACK;
+        correction_[half] = moves ? fast_exp2((row.shift - top) * Exp::LOG2_PER_SHIFT) : 1;
         row = {moves ? top : row.shift, row.sum * correction_[half]};
         moved_ |= moves;
       }
@@ -38,7 +67,7 @@ class OnlineSoftmax {
     UNROLL for (int half = 0; half < 2; ++half) {
       Row& row = rows_[half];
       const float shift = row.shift == minus_infinity() ? 0 : row.shift;  // Masked scores must give 0, not NaN.
-      scores.for_each(half, [&](float& x, int) { row.sum += x = fast_exp2(x * Plan::scale_log2 - shift); });
+      scores.for_each(half, [&](float& x, int) { row.sum += x = Exp::weight(x, shift); });
     }
   }
 
@@ -50,12 +79,7 @@ class OnlineSoftmax {
   }
 
   // Each of a row's four threads sums its own columns until the end.
-  DEVICE Row total(int half) const {
-    float sum = rows_[half].sum;
-    sum += __shfl_xor_sync(ALL_LANES, sum, 1);
-    sum += __shfl_xor_sync(ALL_LANES, sum, 2);
-    return {rows_[half].shift, sum};
-  }
+  DEVICE Row total(int half) const { return {rows_[half].shift, sum_over_row(rows_[half].sum)}; }
 
  private:
   static DEVICE float row_maximum(Scores& scores, int half) {

@@ -15,6 +15,7 @@ struct Fragment {
 
   DEVICE float& at(int half, int pair, int neighbour) { return values[4 * pair + 2 * half + neighbour]; }
   DEVICE float2 pair_at(int half, int pair) { return {at(half, pair, 0), at(half, pair, 1)}; }
+  DEVICE void set_pair(int half, int pair, float2 x) { at(half, pair, 0) = x.x, at(half, pair, 1) = x.y; }
 
   // Within the warp's 16 rows.
   static DEVICE u32 row(int half) { return lane_index() / 4 + 8 * half; }
@@ -28,6 +29,12 @@ struct Fragment {
     }
   }
 };
+
+// Four neighbouring lanes share each row of a Fragment.
+DEVICE float sum_over_row(float x) {
+  x += __shfl_xor_sync(ALL_LANES, x, 1);
+  return x + __shfl_xor_sync(ALL_LANES, x, 2);
+}
 
 // A Fragment rounded to T, in the same order. With 16 bits, that is also the order of an A operand in registers.
 template <class T, int COLUMNS>

@@ -1,0 +1,173 @@
+"""The planning side of masks and score modifiers: `attention_masks.cuh` and `attention_modifiers.cuh`."""
+
+import math
+from collections.abc import Mapping
+
+from jaxkern.plan import hopper
+from jaxkern.plan.arena import Arena
+from jaxkern.plan.arithmetic import ceil_div
+from jaxkern.plan.attention_tiles import Tiling, tensor_map
+from jaxkern.plan.hopper import PANEL_ROW_BYTES, SWIZZLE_PERIOD
+from jaxkern.plan.launch import Constant, Constants, Parameter, Symbol
+from jaxkern.plan.plan import MASK_WORD_BITS, BlockSummary, Buffer, PlanBuilder
+from jaxkern.plan.problem import Array, AttentionProblem, broadcast_terms, dropout_threshold
+
+_BIAS_STAGES = 2
+_POINTERS_BEFORE_SUMMARY = ("query_lengths", "key_lengths", "q_offsets")
+_POINTERS_AFTER_SUMMARY = ("mask", "query_segments", "key_segments", "alibi_slopes", "dropout_seeds")
+
+
+def declare_operands(builder: PlanBuilder, problem: AttentionProblem) -> dict[str, Buffer]:
+    buffers = {name: builder.operand(array) for name, array in problem.operands.items()}
+    if problem.bias:
+        builder.pad(buffers["bias"], hopper.row_padding(problem.bias))
+    if problem.mask:
+        builder.pack(buffers["mask"])
+    return buffers
+
+
+def score_unit(problem: AttentionProblem) -> float:
+    """Kernels hold scores as multiples of this."""
+    return 1.0 if problem.bias else problem.softcap or problem.scale
+
+
+def shift_per_log(problem: AttentionProblem) -> float:
+    """Turns a residual into the shift that `Exponent::weight` takes."""
+    return 1 / score_unit(problem) if _needs_exact_shift(problem) else math.log2(math.e)
+
+
+def _needs_exact_shift(problem: AttentionProblem) -> bool:
+    return bool(problem.bias or problem.alibi_slopes)
+
+
+def reserved_registers(problem: AttentionProblem) -> int:
+    """What a consumer thread needs for these features, beyond plain attention."""
+    needs = ((problem.bias, 8), (problem.alibi_slopes, 4), (problem.dropout_seeds, 16), (problem.is_summarised, 4))
+    return sum(count for feature, count in needs if feature)
+
+
+def scalar_cycles_per_column(problem: AttentionProblem) -> float:
+    """What a warpgroup's arithmetic on 64 rows of scores costs, outside the tensor cores."""
+    extras = ((problem.softcap, 4), (problem.bias, 1.5), (problem.alibi_slopes, 1.5), (problem.dropout_seeds, 5))
+    return 5 + sum(cycles for feature, cycles in extras if feature)
+
+
+def _block_shape(tiling: Tiling) -> tuple[int, int]:
+    """Queries and keys."""
+    return (tiling.columns, tiling.rows) if tiling.transposed else (tiling.rows, tiling.columns)
+
+
+def _bias_panels(tiling: Tiling, bias: Array) -> tuple[int, int]:
+    """The panels in a block of the bias, and the rows in each. A broadcast axis is loaded once."""
+    queries, keys = _block_shape(tiling)
+    return ceil_div(keys * bias.itemsize, PANEL_ROW_BYTES) if bias.shape[-1] > 1 else 1, queries if bias.shape[
+        -2
+    ] > 1 else 1
+
+
+def _bias_panel_bytes(rows: int) -> int:
+    return max(rows * PANEL_ROW_BYTES, SWIZZLE_PERIOD)
+
+
+def bias_ring(tiling: Tiling) -> hopper.Ring:
+    if not (bias := tiling.problem.bias):
+        return hopper.Ring("bias", 0, 0)
+    panels, rows = _bias_panels(tiling, bias)
+    return hopper.Ring("bias", _BIAS_STAGES, panels * _bias_panel_bytes(rows))
+
+
+def declare_summary(builder: PlanBuilder, tiling: Tiling, buffers: Mapping[str, Buffer]) -> Buffer | None:
+    if not tiling.problem.is_summarised:
+        return None
+    numbers = {name: buffer.number for name, buffer in buffers.items()}
+    summary = BlockSummary(
+        _summary_array(tiling),
+        mask=numbers.get("mask"),
+        segments=(numbers["query_segments"], numbers["key_segments"]) if "key_segments" in numbers else None,
+        block=_block_shape(tiling),
+        query_shift=-min(tiling.first_rows[0], tiling.first_rows[-1]),
+        transposed=tiling.transposed,
+    )
+    return builder.summary(summary)
+
+
+def _summary_array(tiling: Tiling) -> Array:
+    problem = tiling.problem
+    sources = (problem.mask, problem.query_segments, problem.key_segments)
+    batches = [array.shape[: len(tiling.batch)] for array in sources if array]
+    heads = tiling.row_heads if problem.mask and problem.mask.shape[-3] > 1 else 1
+    blocks = ceil_div(tiling.all_columns, tiling.columns)
+    return Array((*map(max, zip(*batches, strict=True)), heads, len(tiling.first_rows), blocks), "uint8", 1)
+
+
+def per_head(tiling: Tiling, array: Array | None, *, has_heads: bool = True, **more: Constant) -> Constants:
+    """The layout that `head_index` takes, of an array whose batch axes are followed by its heads."""
+    rank = len(tiling.batch)
+    return Constants.of(
+        present=array is not None,
+        batch=broadcast_terms(array.shape[:rank], tiling.batch) if array else (),
+        heads=array.shape[rank] if array and has_heads else 1,
+        **more,
+    )
+
+
+def _bias_constants(tiling: Tiling, arena: Arena) -> Constants:
+    bias = tiling.problem.bias or Array((1, 1), "float32", 4)
+    panels, rows = _bias_panels(tiling, bias)
+    return per_head(
+        tiling,
+        tiling.problem.bias,
+        Element=Symbol(bias.dtype),
+        Ring=bias_ring(tiling).constants(arena),
+        has_queries=bias.shape[-2] > 1,
+        has_keys=bias.shape[-1] > 1,
+        panels=panels,
+        panel_bytes=_bias_panel_bytes(rows),
+        loaded_bytes=panels * rows * PANEL_ROW_BYTES,
+    )
+
+
+def score_constants(tiling: Tiling, arena: Arena) -> dict[str, Constant]:
+    problem = tiling.problem
+    mask_rows, mask_keys = problem.mask.shape[-2:] if problem.mask else (1, 1)
+    summary = _summary_array(tiling) if problem.is_summarised else None
+    return {
+        "scale": problem.scale,
+        "score_unit": score_unit(problem),
+        "unit_before_bias": problem.softcap or problem.scale,
+        "exact_shift": _needs_exact_shift(problem),
+        "QueryLengths": per_head(tiling, problem.query_lengths, has_heads=False, fixed=problem.queries),
+        "KeyLengths": per_head(tiling, problem.key_lengths, has_heads=False, fixed=problem.keys),
+        "QueryOffsets": per_head(tiling, problem.q_offsets, has_heads=False, fixed=problem.q_offset),
+        "QuerySegments": per_head(tiling, problem.query_segments, has_heads=False),
+        "KeySegments": per_head(tiling, problem.key_segments, has_heads=False),
+        "Mask": per_head(tiling, problem.mask, rows=mask_rows, words=ceil_div(mask_keys, MASK_WORD_BITS)),
+        "Summary": per_head(
+            tiling,
+            summary,
+            tiles=len(tiling.first_rows),
+            blocks=ceil_div(tiling.all_columns, tiling.columns),
+            row_shift=-min(tiling.first_rows[0], tiling.first_rows[-1]),
+        ),
+        "Bias": _bias_constants(tiling, arena),
+        "SoftCap": Constants.of(
+            present=problem.softcap is not None, input_scale=problem.scale / (problem.softcap or 1)
+        ),
+        "Alibi": per_head(tiling, problem.alibi_slopes),
+        "Dropout": per_head(
+            tiling,
+            problem.dropout_seeds,
+            threshold=dropout_threshold(problem.dropout_rate),
+            gain=1 / (1 - problem.dropout_rate),
+        ),
+    }
+
+
+def score_parameters(tiling: Tiling, buffers: Mapping[str, Buffer], summary: Buffer | None) -> tuple[Parameter, ...]:
+    """`SCORE_PARAMETERS`."""
+    bias_map = tensor_map(buffers["query"])  # Any valid map will do where there is no bias.
+    if bias := buffers.get("bias"):
+        box = (_bias_panels(tiling, bias.array)[1], PANEL_ROW_BYTES // bias.array.itemsize)
+        bias_map = hopper.dense_map(bias, box, hopper.row_padding(bias.array))
+    arrays = (*map(buffers.get, _POINTERS_BEFORE_SUMMARY), summary, *map(buffers.get, _POINTERS_AFTER_SUMMARY))
+    return (bias_map, *map(hopper.pointer, arrays))
