@@ -1,0 +1,91 @@
+"""Short ways to write problems and targets down, and to read a plan back."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+
+from jaxkern.dispatch.attention import ATTENTION_BACKWARD_RULES, ATTENTION_RULES
+from jaxkern.dispatch.gemm import GEMM_RULES
+from jaxkern.dispatch.rules import Request
+from jaxkern.plan.launch import Constants
+from jaxkern.plan.problem import Array, AttentionBackwardProblem, AttentionProblem, GemmProblem
+from jaxkern.plan.target import NAMED_TARGETS
+
+H100, H200 = NAMED_TARGETS["h100"], NAMED_TARGETS["h200"]
+H100_PCIE = replace(H100, name="h100-pcie", sm_count=114)
+
+RULES = {
+    GemmProblem: GEMM_RULES,
+    AttentionProblem: ATTENTION_RULES,
+    AttentionBackwardProblem: ATTENTION_BACKWARD_RULES,
+}
+_ITEMSIZES = {"int8": 1, "bfloat16": 2, "float16": 2, "float32": 4, "int32": 4, "float64": 8}
+
+
+def array(*shape, dtype="bfloat16"):
+    return Array(shape, dtype, _ITEMSIZES[dtype])
+
+
+def gemm(m, n, k, layout="NN", *, dtype="bfloat16", out=None, batches=((), ()), bias=None, residual=None, **options):
+    """`bias` and `residual` are arrays, or True for the usual shape in the operands' type."""
+    transpose_a, transpose_b = (letter == "T" for letter in layout)
+    batch = np.broadcast_shapes(*batches)
+    return GemmProblem(
+        array(*batches[0], *((k, m) if transpose_a else (m, k)), dtype=dtype),
+        array(*batches[1], *((n, k) if transpose_b else (k, n)), dtype=dtype),
+        array(*[1] * len(batch), 1, n, dtype=dtype) if bias is True else bias,
+        array(*batch, m, n, dtype=dtype) if residual is True else residual,
+        array(*batch, m, n, dtype=out or dtype),
+        transpose_a,
+        transpose_b,
+        **options,
+    )
+
+
+def attention(
+    queries,
+    keys,
+    head_size=64,
+    value_size=None,
+    *,
+    batch=2,
+    heads=2,
+    kv_heads=None,
+    dtype="bfloat16",
+    per_sequence=(),
+    **options,
+):
+    """`per_sequence` names those of `query_lengths`, `key_lengths` and `q_offsets` that are given."""
+    return AttentionProblem(
+        array(batch, queries, heads, head_size, dtype=dtype),
+        array(batch, keys, kv_heads or heads, head_size, dtype=dtype),
+        array(batch, keys, kv_heads or heads, value_size or head_size, dtype=dtype),
+        **dict.fromkeys(per_sequence, array(batch, dtype="int32")),
+        scale=head_size**-0.5,
+        **options,
+    )
+
+
+def backward(forward, *, d_residual=False, wanted=(True, True, True)):
+    saved = replace(forward, return_residual=True), forward.out, forward.residual
+    return AttentionBackwardProblem(*saved, forward.out, forward.residual if d_residual else None, wanted)
+
+
+def decide(problem, target=H100, **request):
+    return RULES[type(problem)].choose(problem, target, Request(**request))
+
+
+def chosen_plan(problem, target=H100):
+    return decide(problem, target, implementation="cuda").plan
+
+
+def constants(launch):
+    """The `Plan` struct that a launch's kernel is compiled with."""
+
+    def read(value):
+        if isinstance(value, Constants):
+            return SimpleNamespace(**{name: read(entry) for name, entry in value.entries})
+        return value
+
+    return read(launch.kernel.constants)
