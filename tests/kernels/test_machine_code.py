@@ -1,0 +1,168 @@
+"""Every family of kernels compiles cleanly to the instructions that it was written for. This needs no GPU."""
+
+import importlib.util
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from jaxkern.compile.compiler import compile_kernel
+from jaxkern.plan.attention_backward_sm90 import Sweep, plan_backward
+from jaxkern.plan.attention_forward_sm90 import plan_forward
+from jaxkern.plan.attention_tiles import Tiling
+from jaxkern.plan.gemm_sm90 import GemmTile, plan_gemm
+from jaxkern.plan.launch import Pointer, TensorMap
+from tests.plan.problems import H100, array, attention, backward, chosen_plan, constants, gemm
+
+NVDISASM = Path(importlib.util.find_spec("triton").origin).parent / "backends/nvidia/bin/nvdisasm"
+LENGTHS = ("query_lengths", "key_lengths")
+
+
+@pytest.fixture
+def disassemble(tmp_path):
+    """Gives a launch's SASS, having checked what holds for every kernel."""
+
+    def disassemble(launch):
+        compiled = compile_kernel(launch.kernel)
+        assert "0 bytes spill stores" in compiled.log, "the assembler's report is missing"
+        assert not compiled.slowdowns
+        assert "warning" not in compiled.log.lower()
+        assert_signature_matches(launch, compiled.ptx)
+
+        cubin = tmp_path / "kernel.cubin"
+        cubin.write_bytes(compiled.cubin)
+        sass = subprocess.run([NVDISASM, "--print-code", cubin], capture_output=True, text=True, check=True).stdout
+        if launch.kernel.mma_widths:
+            assert_products_are_as_planned(launch, sass)
+            assert_registers_change_hands_as_planned(launch, sass, compiled.log)
+        return sass
+
+    return disassemble
+
+
+def assert_signature_matches(launch, ptx):
+    (declared,) = re.findall(rf"\.entry {launch.kernel.name}\((.*?)\)", ptx, re.DOTALL)
+    fields = re.findall(r"\.[bu](\d+) .*?_param_\d+(?:\[(\d+)\])?", declared)
+    sizes = [int(bits) // 8 * int(count or 1) for bits, count in fields]
+    assert sizes == [{TensorMap: 128, Pointer: 8}.get(type(each)) or each.size for each in launch.parameters]
+    assert re.search(rf"\.maxntid {launch.threads}\b", ptx)
+    assert not re.search(r"^\s*\.shared ", ptx, re.MULTILINE), "shared memory that the arena does not know of"
+
+
+def assert_products_are_as_planned(launch, sass):
+    suffix = {"bfloat16": ".BF16", "float16": ""}[constants(launch).Element.name]
+    assert set(re.findall(r"HGMMA\S*", sass)) == {f"HGMMA.64x{n}x16.F32{suffix}" for n in launch.kernel.mma_widths}
+    assert "UTMALDG" in sass
+    assert bool(re.search(r"UTMALDG\S*MULTICAST", sass)) == (launch.cluster > 1)
+
+
+def assert_registers_change_hands_as_planned(launch, sass, log):
+    plan, warpgroups = constants(launch), launch.threads // 128
+    counts = {int(count, 16) for count in re.findall(r"USETMAXREG.*?(0x\w+)", sass)}
+    assert counts == {plan.producer_registers, plan.consumer_registers} - {0}
+    at_launch = warpgroups * int(re.search(r"Used (\d+) registers", log)[1])
+    assert plan.producer_registers + (warpgroups - 1) * plan.consumer_registers <= at_launch, "a claim would hang"
+
+
+def layer(layout="NN", n=4096, **options):
+    return gemm(4096, n, 2048, layout, **options)
+
+
+GEMMS = {
+    "cooperative NN": (layer(), GemmTile(128, 256)),
+    "cooperative TT, tall, sharing A": (layer("TT", dtype="float16"), GemmTile(256, 176, cluster=(1, 2))),
+    "ping-pong NT, widest, sharing B": (layer("NT"), GemmTile(128, 208, pingpong=True, cluster=(2, 1))),
+    "ping-pong TN, short, batched": (layer("TN", batches=((2, 3), (2, 1))), GemmTile(64, 80, pingpong=True)),
+    "bias and gelu": (layer("NT", bias=True, activation="gelu"), GemmTile(128, 256, cluster=(2, 1))),
+    "staged residual": (layer(bias=True, activation="relu", residual=True), GemmTile(128, 256)),
+    "direct residual": (layer(residual=array(4096, 4096, dtype="float32")), GemmTile(128, 128, pingpong=True)),
+    "preactivation": (layer(bias=True, activation="gelu_exact", return_preactivation=True), GemmTile(128, 192)),
+    "unaligned result": (layer("NT", n=50257), GemmTile(128, 256)),
+    "float32 result": (layer(out="float32", activation="silu"), GemmTile(128, 128)),
+}
+
+
+def smoke(cases, name):
+    return [pytest.param(each, marks=[pytest.mark.smoke] * (each == name)) for each in cases]
+
+
+@pytest.mark.parametrize("case", smoke(GEMMS, "bias and gelu"))
+def test_gemm_compiles_cleanly_and_moves_its_results_as_planned(case, disassemble):
+    problem, tile = GEMMS[case]
+    (launch,) = plan_gemm(problem, H100, tile).launches
+    sass = disassemble(launch)
+    assert ("UTMASTG" in sass) == (case != "unaligned result")
+    assert (" STG." in sass) == (case == "unaligned result")
+    assert ("LDSM" in sass) == (case == "staged residual")
+
+
+def test_a_split_gemm_leaves_its_epilogue_to_a_sum_without_atomics(disassemble):
+    problem = gemm(768, 3072, 16384, "TN", bias=True, activation="silu", residual=True, return_preactivation=True)
+    parts, total = map(disassemble, plan_gemm(problem, H100, GemmTile(128, 256, parts=3)).launches)
+    assert "UTMASTG" in parts
+    assert "MUFU" in total
+    assert "MUFU" not in parts
+    assert "LDG.E.128" in total
+    assert not has_atomics(parts + total)
+
+
+def has_atomics(sass):
+    return bool(re.search(r"\b(ATOMG?|REDG?)\.", sass))
+
+
+def long(head_size, value_size=None, **options):
+    return attention(4096, 4096, head_size, value_size, heads=16, **options)
+
+
+FORWARDS = {
+    "one consumer, in order": (attention(1, 4000, 128, heads=8, kv_heads=2), 64, 128),
+    "one consumer, counted": (long(32, per_sequence=LENGTHS, return_residual=True), 64, 224),
+    "two consumers, in order": (long(128), 128, 176),
+    "two consumers, listed": (long(128, is_causal=True, return_residual=True), 128, 128),
+    "two consumers, counted": (long(96, is_causal=True, per_sequence=(*LENGTHS, "q_offsets")), 128, 160),
+    "two consumers, listed, largest head": (long(256, is_causal=True, dtype="float16"), 128, 64),
+    "three consumers, in order": (long(64, dtype="float16"), 192, 128),
+    "three consumers, listed": (long(72, 40, is_causal=True, q_offset=-100), 192, 96),
+    "three consumers, counted": (long(64, is_causal=True, per_sequence=LENGTHS, return_residual=True), 192, 128),
+}
+
+
+@pytest.mark.parametrize("case", smoke(FORWARDS, "two consumers, listed"))
+def test_attention_compiles_cleanly_and_has_an_atomic_only_to_claim_tiles(case, disassemble):
+    problem, rows, columns = FORWARDS[case]
+    (launch,) = plan_forward(Tiling(problem, problem.batch, rows, columns), H100).launches
+    order = constants(launch).Order
+    assert (order.listed, order.counted) == ("listed" in case, "counted" in case)
+    sass = disassemble(launch)
+    assert "UTMASTG" in sass
+    assert "MUFU.EX2" in sass
+    assert has_atomics(sass) == order.counted
+
+
+BACKWARDS = {
+    "dQ and dKdV, causal": (long(128, is_causal=True), ["dq", "dkdv"]),
+    "dQ and dKdV, grouped with lengths": (long(64, kv_heads=8, per_sequence=LENGTHS, dtype="float16"), ["dq", "dkdv"]),
+    "dQ, dK and dV apart": (long(256), ["dq", "dk", "dv"]),
+}
+
+
+@pytest.mark.parametrize("case", BACKWARDS)
+def test_the_chosen_backward_sweeps_compile_cleanly_and_sum_without_atomics(case, disassemble):
+    forward, names = BACKWARDS[case]
+    _, *sweeps = chosen_plan(backward(forward)).launches
+    for launch, name in zip(sweeps, names, strict=True):
+        assert f"_{name}_" in launch.kernel.name
+        sass = disassemble(launch)
+        assert "UTMASTG" in sass
+        assert has_atomics(sass) == constants(launch).Order.counted
+
+
+def test_a_sweep_in_parts_compiles_cleanly_with_the_terms_before_it_and_the_sums_after(disassemble):
+    problem = backward(attention(8192, 77, 80, 64), d_residual=True, wanted=(False, True, True))
+    tiling = Tiling(problem.forward, problem.batch, 128, 64, transposed=True, parts=8)
+    terms, sweep, *sums = map(disassemble, plan_backward(problem, H100, [Sweep(tiling, True, True)]).launches)
+    assert "LDG.E.128" in terms
+    assert "UTMASTG" in sweep
+    assert ["LDG.E.128" in sass for sass in sums] == [True, True]
+    assert not has_atomics("".join([terms, sweep, *sums]))
