@@ -15,7 +15,7 @@ import jax
 import pytest
 
 RECORD = Path("tests/gpu-record.json")
-SOURCES = ("kernels", "jaxkern/plan", "ffi")
+SOURCES = ("kernels", "jaxkern/plan", "jaxkern/dispatch", "jaxkern/compile", "jaxkern/runtime", "ffi")
 PACKAGES = ("jax", "jaxlib", "numpy", "triton", "nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12")
 NARROWING_OPTIONS = ("keyword", "deselect", "ignore", "ignore_glob", "lf", "stepwise", "collectonly", "setuponly")
 
@@ -38,7 +38,7 @@ def describe(root):
     verdict = "are unchanged" if record["sources"] == hash_sources(root) else "HAVE CHANGED"
     return (
         f"GPU record: {record['passed']} passed and {record['failed']} failed on {record['card']}, {record['date']}. "
-        f"The kernel, plan and launcher sources {verdict} since."
+        f"The sources of what runs there {verdict} since."
     )
 
 
