@@ -29,6 +29,9 @@ def staged(
             if mesh is None:
                 return body(*arrays, **settings)
             shardings = jax.tree.map(functools.partial(NamedSharding, mesh), result_specs(*arrays, **settings))
+            if mesh.manual_axes:  # What `auto_axes` saves for a gradient loses its type in `shard_map`, so replicate.
+                whole = jax.sharding.reshard(arrays, NamedSharding(mesh, PartitionSpec()))
+                return jax.sharding.reshard(body(*whole, **settings), shardings)
             return jax.sharding.auto_axes(
                 functools.partial(body, **settings), axes=mesh.explicit_axes, out_sharding=shardings
             )(*arrays)

@@ -1,6 +1,7 @@
 """A small model over an opaque kernel, under checkpointing, control flow and meshes."""
 
 import functools
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -149,6 +150,17 @@ def test_gradients_under_shard_map_sum_over_the_shards_that_share_a_weight(launc
     sharded = jax.shard_map(functools.partial(block, OURS), mesh=mesh, in_specs=specs, out_specs=specs[0])
     assert_sharded_run_matches(mesh, sharded, functools.partial(block, PLAIN), (X, WEIGHT), specs)
     assert count(launches) == {op: 4 * each for op, each in ONE_PASS.items()}
+
+
+def test_gradients_under_shard_map_over_only_one_of_the_axes(launches, mesh):
+    def layers(ops, x, weight):
+        heads = ops.gemm(x, weight, activation="gelu")[:, :, None]
+        return ops.attention(heads, heads, heads)
+
+    xla = SimpleNamespace(gemm=jaxkern.gemm, attention=jaxkern.attention)  # A callback needs every axis to be manual.
+    by_batch = {"in_specs": (P("x"), P()), "out_specs": P("x"), "axis_names": {"x"}}
+    sharded = jax.shard_map(functools.partial(layers, xla), mesh=mesh, **by_batch)
+    assert_sharded_run_matches(mesh, sharded, functools.partial(layers, PLAIN), (X, WEIGHT), (P("x", "y"), P()))
 
 
 def test_derivatives_in_xla_under_shard_map_over_several_blocks(launches, mesh):
