@@ -53,6 +53,9 @@ def gemm(
     a, b = as_array("a", a), as_array("b", b)
     batch, rows, columns = _result_axes(a, b, transpose_a, transpose_b)
     shape = (*batch, *rows, *columns)
+    for name, operand in (("a", a), ("b", b)):
+        if jnp.issubdtype(operand.dtype, jnp.floating) and operand.dtype.itemsize < 2:
+            raise TypeError(f"{name} must be of a floating-point dtype of 16 bits or more, got {operand.dtype}")
     dtype = jnp.result_type(a, b)
     out_dtype = dtype if out_dtype is None else _as_out_dtype(out_dtype)
     wide = accumulator_type(dtype, out_dtype)

@@ -71,9 +71,9 @@ WEIGHTS = Weights()
 
 def _max_accumulators(problem: GemmProblem, pingpong: bool) -> int:
     """Of a thread's 240 registers, what the epilogue leaves for the product."""
-    if problem.residual:
+    is_plain = not problem.epilogue
+    if problem.residual or (row_padding(problem.out) and not is_plain):
         return 160
-    is_plain = not (problem.bias or problem.activation or problem.return_preactivation)
     return 208 if pingpong and is_plain else 192
 
 

@@ -160,28 +160,30 @@ def operands(problem: GemmProblem, tile: GemmTile) -> tuple[_Operand, _Operand]:
     )
 
 
+def _has_tma_residual(problem: GemmProblem) -> bool:
+    if (residual := problem.residual) is None:
+        return False
+    return residual.shape[-2:] == (problem.m, problem.n) and residual.itemsize == 2 and row_padding(residual) == 0
+
+
 def defers_store(problem: GemmProblem, tile: GemmTile) -> bool:
-    """Whether a finished tile waits in registers, to be stored a panel a step under the next tile's products."""
+    """Whether a finished tile waits in registers, to be stored a panel a step under the next tile's products.
+
+    A residual then comes by TMA under as many steps again, into the same registers: none are left for direct loads.
+    """
     return (
         not tile.pingpong
         and tile.parts == 1
         and problem.out.itemsize == 2
         and not problem.return_preactivation
         and tile.accumulators <= _MAX_ACCUMULATORS_TO_DEFER
-        and steps(problem, tile) >= tile.panels
+        and (problem.residual is None or _has_tma_residual(problem))
+        and steps(problem, tile) >= tile.panels * (2 if problem.residual else 1)
     )
 
 
 def stages_residual(problem: GemmProblem, tile: GemmTile) -> bool:
-    """Whether the residual comes by TMA, a panel a step, into the registers that the deferred store has emptied."""
-    return (
-        problem.residual is not None
-        and problem.residual.shape[-2:] == (problem.m, problem.n)
-        and problem.residual.itemsize == 2
-        and row_padding(problem.residual) == 0
-        and defers_store(problem, tile)
-        and steps(problem, tile) >= 2 * tile.panels
-    )
+    return problem.residual is not None and defers_store(problem, tile)
 
 
 def default_schedule(problem: GemmProblem, target: Target, tile: GemmTile) -> GemmSchedule:

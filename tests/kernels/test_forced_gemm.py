@@ -81,8 +81,8 @@ EPILOGUES = {
         GemmTile(128, 128),
         STAGED | {"batch": 1},
     ),
-    "direct residual under a deferred store": Case(
-        gemm(300, 280, 192, residual=array(300, 280, dtype="float32")), GemmTile(128, 112), DIRECT | DEFERRED
+    "direct residual of float32": Case(
+        gemm(300, 280, 192, residual=array(300, 280, dtype="float32")), GemmTile(128, 112), DIRECT
     ),
     "direct residual of one column": Case(
         gemm(300, 280, 136, dtype="float16", residual=array(300, 1, dtype="float16"), activation="silu"),

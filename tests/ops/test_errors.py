@@ -150,3 +150,10 @@ def test_an_unknown_target_is_refused_with_the_known_ones():
 def test_strict_must_be_a_boolean():
     with pytest.raises((ValueError, TypeError), match="strict"), jaxkern.options(strict="no"):
         pass
+
+
+@pytest.mark.parametrize("name", ["a", "b"])
+def test_gemm_refuses_an_fp8_operand(name):
+    fp8 = jax.ShapeDtypeStruct(GOOD_GEMM[name].shape, jnp.float8_e4m3fn)
+    with pytest.raises(TypeError, match=f"{name} must .* float8_e4m3fn"):
+        trace(jaxkern.gemm, GOOD_GEMM | {name: fp8})

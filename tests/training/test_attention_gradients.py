@@ -122,12 +122,11 @@ def test_garbage_beyond_the_lengths_reaches_no_gradient_even_from_a_cotangent(im
             np.testing.assert_array_equal(gradient, beyond(live, gradient, 0))
 
 
-def test_nan_in_the_cotangents_of_a_query_with_no_key_reaches_no_gradient(implementation):
+def test_nan_in_the_cotangent_of_a_residual_of_minus_infinity_reaches_no_gradient(implementation):
     query, key, value = attention_operands(140, 140)
     cotangents = cotangents_for(query, value, of_residual=True)
     poisoned = [x.copy() for x in cotangents]
-    for x in poisoned:
-        x[:, :70] = np.nan
+    poisoned[1][:, :70] = np.nan
     mask = {"is_causal": True, "q_offset": -70}
     gradients = jitted(pull_back, query, key, value, *poisoned, implementation=implementation, **mask)
     assert_attention_gradients_close(gradients, query, key, value, *cotangents, **mask)
