@@ -40,8 +40,9 @@ struct Gradients {
 
 // A query's softmax shift and its D, from attention_terms.cu. Queries that are not live get weights of exp(-inf).
 DEVICE float2 query_terms(const float2* terms, int batch, int head, int query, int live_end) {
-  if (u32(query) >= u32(live_end)) return {-minus_infinity(), 0};
-  return terms[(i64(batch) * Plan::heads + head) * Plan::queries + query];
+  const float2* of_head = terms + (i64(batch) * Plan::heads + head) * Plan::queries;
+  const float2 loaded = __ldg(of_head + min(u32(query), u32(Plan::queries - 1)));
+  return u32(query) < u32(live_end) ? loaded : float2{-minus_infinity(), 0};
 }
 
 // A stage of ColumnTerms.

@@ -160,7 +160,7 @@ class Attention:
 
         live_queries = per_sequence(q_len if query_seq_lengths is None else query_seq_lengths).clip(0, q_len)
         live_keys = per_sequence(kv_len if key_value_seq_lengths is None else key_value_seq_lengths).clip(0, kv_len)
-        offset = live_keys - live_queries if isinstance(q_offset, str) else per_sequence(q_offset)
+        offset = live_keys - live_queries if isinstance(q_offset, str) else per_sequence(q_offset).clip(-(2**62), 2**62)
         i, j = np.arange(q_len)[:, None], np.arange(kv_len)
         self.is_live, self.ahead = i < live_queries, j - (i + offset)
         visible = self.is_live & (j < live_keys)

@@ -42,7 +42,13 @@ def _needs_exact_shift(problem: AttentionProblem) -> bool:
 
 def reserved_registers(problem: AttentionProblem) -> int:
     """What a consumer thread needs for these features, beyond plain attention."""
-    needs = ((problem.bias, 8), (problem.alibi_slopes, 4), (problem.dropout_seeds, 16), (problem.is_summarised, 4))
+    needs = (
+        (problem.bias, 8),
+        (problem.alibi_slopes, 4),
+        (problem.dropout_seeds, 16),
+        (problem.is_summarised, 4),
+        (problem.query_segments, 4),
+    )
     return sum(count for feature, count in needs if feature)
 
 

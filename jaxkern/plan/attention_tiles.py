@@ -109,7 +109,7 @@ class Tiling:
         return round_up(ceil_div(self.all_columns, self.parts), self.columns)
 
     def seen_by(self, rows: range, part: int = 0) -> range:
-        """The columns within the band of these rows, taking every sequence as full and offsets on the device as "end"."""
+        """The columns in the band of these rows, taking sequences as full and offsets on the device as "end"."""
         problem, (before, after) = self.problem, self.band
         offset = max(0, problem.keys - problem.queries) if problem.q_offsets else problem.q_offset
         offset = -offset if self.transposed else offset

@@ -12,10 +12,10 @@ MASK_WORD_BITS = 16
 
 @dataclass(frozen=True)
 class BlockSummary:
-    """A table that XLA makes from some operands, given by number: `[..., heads, tiles, blocks]` of empty, partial or full.
+    """A table that XLA makes from operands, given by number: whether each block is empty, partial or full.
 
-    `block` counts queries and keys. The first block starts `query_shift` before query 0. With `transposed`, the tiles are
-    of keys.
+    `array` is `[..., heads, tiles, blocks]`, with tiles of keys if `transposed`. `block` counts queries and keys. The
+    first block starts `query_shift` before query 0.
     """
 
     array: Array

@@ -138,8 +138,8 @@ class AttentionProblem:
     """Queries `[..., T, N, H]` on keys `[..., S, K, H]` and values `[..., S, K, Hv]`, with a positive `scale`.
 
     The lengths and offsets have batch axes only. `q_offset` holds for every sequence when there are no `q_offsets`.
-    `bias` and `mask` are `[..., N, T, S]`, of which any may be 1. Segment ids are int32 `[..., T]` and `[..., S]`, sinks
-    and slopes float32 `[..., N]`, and `dropout_seeds` uint32 `[..., N or 1, 2]`. `window` is `(left, right)`.
+    `bias` and `mask` are `[..., N, T, S]`, of which any may be 1. Segment ids are int32 `[..., T]` and `[..., S]`,
+    sinks and slopes float32 `[..., N]`, and `dropout_seeds` uint32 `[..., N or 1, 2]`. `window` is `(left, right)`.
     """
 
     query: Array

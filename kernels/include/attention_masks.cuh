@@ -88,6 +88,7 @@ DEVICE void apply(Fragment<Plan::block_columns>& scores, const ScorePatch<Plan>&
   if (at.block.is_partial()) {
     if constexpr (Plan::QuerySegments::present) segments(scores, at, arrays);
     if constexpr (Plan::Mask::present) dense(scores, at, arrays);
+    __syncwarp();
   }
 }
 

@@ -75,7 +75,8 @@ class BlockSummary {
   // Lane l takes block `top - l`.
   DEVICE void read(int top) {
     const int block = top - int(lane_index());
-    kind_ = block >= 0 ? __ldg(kinds_ + block) : EMPTY;
+    const u32 kind = __ldg(kinds_ + max(block, 0));
+    kind_ = block >= 0 ? kind : EMPTY;
   }
   DEVICE u32 lanes_with(Kind least) const { return __ballot_sync(ALL_LANES, kind_ >= least); }
 
