@@ -59,7 +59,7 @@ def _load_or_compile(kernel: Kernel) -> Compiled:
         return Compiled.from_bytes(payload)
 
     start = time.perf_counter()
-    compiled = Compiled(*nvrtc.compile_program(kernel.source, source, headers, flags))
+    compiled = Compiled(*nvrtc.compile_program(kernel.name, kernel.source, source, headers, flags))
     _logger.info("compiled %s in %.2f s", kernel.name, time.perf_counter() - start)
     if compiled.slowdowns:
         warnings.warn(f"{kernel.name} is right but may be slow: {compiled.slowdowns}", stacklevel=1)

@@ -185,7 +185,12 @@ class Tiling:
             return False
         if self.problem.key_lengths or (self.problem.is_causal and any(self.problem.sequence_arrays)):
             return True
-        return any(self.visible_columns(row) % self.columns for row in self.first_rows)
+        # The remainders repeat, apart from where the keys or the queries run out.
+        rows = (*self.first_rows[: self.columns + 1], *self.first_rows[-self.columns - 1 :])
+        ends = [self.visible_columns(row) for row in rows]
+        if self.problem.is_causal and len(self.first_rows) > len(rows):
+            ends += [self.rows, self.first_rows.start + self.problem.q_offset]
+        return any(end % self.columns for end in ends)
 
     def _has_unseeing_rows(self) -> bool:
         if any(self.problem.sequence_arrays):

@@ -117,12 +117,12 @@ def fold_batch(problem: GemmProblem) -> GemmProblem:
     def is_shared(array: Array) -> bool:
         return math.prod(array.shape[:-1]) == 1
 
-    addends = [array for array in (problem.bias, problem.residual) if array]
     if (
         problem.transpose_a
         or math.prod(problem.b.shape[:-2]) > 1
         or problem.a.shape[:-1] != rows
-        or not all(is_shared(array) or array.shape[:-1] == rows for array in addends)
+        or (problem.bias and not is_shared(problem.bias))  # The kernel reads one bias for all rows of a matrix.
+        or (problem.residual and not (is_shared(problem.residual) or problem.residual.shape[:-1] == rows))
         or math.prod(rows) > MAX_AXIS
     ):
         return problem
@@ -266,6 +266,7 @@ def plan_gemm(
 
     paddings = {buffer.number: padding for buffer in (a, b) if (padding := row_padding(buffer.array))}
     summary = f"{tile}, {ring.stages} stages, bands of {schedule.band} tile rows"
+    summary += ", the batch as further rows" * (problem.m != original.m)
     return builder.build(summary + "".join(f", rows of {'ab'[i]} padded by a copy" for i in paddings), paddings)
 
 

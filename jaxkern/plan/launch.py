@@ -77,7 +77,10 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Launch:
-    """One kernel launch. `dependent` lets it start under the tail of the launch before it."""
+    """One kernel launch.
+
+    `dependent` lets it start under the tail of the launch before it. The kernel must then use `griddepcontrol.wait`.
+    """
 
     kernel: Kernel
     grid: tuple[int, int, int]

@@ -100,6 +100,7 @@ class Epilogue {
   }
 
   DEVICE void add_bias(Accumulator& block, int panel) const {
+    static_assert(Bias::row_stride == 0);
     const AddendRow<Plan, Bias> bias(arrays_.bias, own_origin(0, 0));
     for_each_new_pair(panel, [&](int half, int pair) {
       const float2 addend = bias.pair(8 * pair);
