@@ -59,14 +59,14 @@ def _fetch(program: ctypes.c_void_p, what: str) -> bytes:
     return buffer.raw
 
 
-def compile_program(name: str, source: str, headers: Mapping[str, str], flags: Sequence[str]) -> Output:
+def compile_program(name: str, file: str, source: str, headers: Mapping[str, str], flags: Sequence[str]) -> Output:
     program = ctypes.c_void_p()
     contents, names = _strings(list(headers.values())), _strings(list(headers))
     _call(
         "nvrtcCreateProgram",
         ctypes.byref(program),
         source.encode(),
-        f"{name}.cu".encode(),
+        file.encode(),
         len(headers),
         contents,
         names,
