@@ -34,6 +34,9 @@ class Case:
         torch_contenders: These see the same memory, as tensors.
         sample: From a result and the inputs, some rows of the result, in one array or several.
         reference: From the inputs, those rows computed in float32.
+        other_references: Likewise, for each contender that computes another function than the subject does.
+        torch_arguments: From the tensors, what the PyTorch contenders are called with. It is not timed.
+        torch_result: Brings a tensor that one of them returns to the subject's layout. It is not timed either.
     """
 
     name: str
@@ -43,6 +46,9 @@ class Case:
     reference: Callable[..., Arrays]
     jax_contenders: Mapping[str, Callable[..., Arrays]]
     torch_contenders: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    other_references: Mapping[str, Callable[..., Arrays]] = field(default_factory=dict)
+    torch_arguments: Callable[..., Sequence[Any]] = lambda *tensors: tensors
+    torch_result: Callable[[Any], Any] = lambda tensor: tensor
 
 
 def sampled_rows(length: int) -> NDArray[np.int32]:
@@ -68,7 +74,12 @@ def measure(cases: Sequence[Case], clock: Clock | None = None, *, sustained: boo
     race = functools.partial(compare, clock=clock, sustained=sustained, **rounds)
     # Leaving the pool waits for it, which keeps XLA's autotuner off the card while anything is timed.
     with ThreadPoolExecutor() as pool:
-        programs = [_Programs(case, pool) for case in cases]
+
+        @functools.cache  # Cases may have programs in common.
+        def start(function: Callable[..., Any], *types: Any, **flags: bool) -> Future[jax.stages.Compiled]:
+            return pool.submit(lambda: jax.jit(function).lower(*types).compile(flags or None))
+
+        programs = [_Programs(case, start) for case in cases]
     for case, compiled in zip(cases, programs, strict=True):
         try:
             row = _measure_one(case, compiled, race)
@@ -80,17 +91,17 @@ def measure(cases: Sequence[Case], clock: Clock | None = None, *, sustained: boo
 class _Programs:
     """Everything that a case runs through XLA, compiling in the background."""
 
-    def __init__(self, case: Case, pool: ThreadPoolExecutor) -> None:
-        def start(function: Callable[..., Any], *args: Any, **flags: bool) -> Future[jax.stages.Compiled]:
-            return pool.submit(lambda: jax.jit(function).lower(*args).compile(flags or None))
-
-        key = jax.random.key(0)
+    def __init__(self, case: Case, start: Callable[..., Future[jax.stages.Compiled]]) -> None:
+        key = jax.eval_shape(jax.random.key, 0)
         inputs = jax.eval_shape(case.make_inputs, key)
         self.input_bytes: int = sum(math.prod(x.shape) * x.dtype.itemsize for x in inputs)
         self.contenders = {name: start(function, *inputs) for name, function in case.jax_contenders.items()}
         self.make_inputs = start(case.make_inputs, key)
         # The reference is not timed, so it is not worth autotuning Triton kernels for it.
-        self.reference = start(case.reference, *inputs, xla_gpu_enable_triton_gemm=False)
+        self.references = {
+            name: start(case.other_references.get(name, case.reference), *inputs, xla_gpu_enable_triton_gemm=False)
+            for name in (*case.jax_contenders, *case.torch_contenders)
+        }
 
 
 def _measure_one(case: Case, programs: _Programs, race: Callable[..., Mapping[str, Timing]]) -> Row:
@@ -98,11 +109,14 @@ def _measure_one(case: Case, programs: _Programs, race: Callable[..., Mapping[st
     seeds = range(input_set_count(programs.input_bytes))
     input_sets = jax.block_until_ready([make_inputs(jax.random.key(seed)) for seed in seeds])
     contenders = {name: Contender(program.result(), input_sets) for name, program in programs.contenders.items()}
-    contenders |= {name: _torch_contender(function, input_sets) for name, function in case.torch_contenders.items()}
+    for name, function in case.torch_contenders.items():
+        contenders[name] = _torch_contender(function, case.torch_arguments, input_sets)
 
-    expected = programs.reference.result()(*input_sets[0])
     sample = jax.jit(case.sample)
-    errors = {name: worst_error(sample(_result(each), *input_sets[0]), expected) for name, each in contenders.items()}
+    errors = {}
+    for name, contender in contenders.items():
+        expected = programs.references[name].result()(*input_sets[0])
+        errors[name] = worst_error(sample(_result(contender, case.torch_result), *input_sets[0]), expected)
     if wrong := {name: error for name, error in errors.items() if not error <= TOLERANCE}:
         raise ArithmeticError(f"errors over {TOLERANCE} against float32: {wrong}")
 
@@ -116,14 +130,17 @@ def _measure_one(case: Case, programs: _Programs, race: Callable[..., Mapping[st
     )
 
 
-def _torch_contender(function: Callable[..., Any], input_sets: Sequence[Sequence[jax.Array]]) -> Contender:
+def _torch_contender(
+    function: Callable[..., Any], arguments: Callable[..., Sequence[Any]], input_sets: Sequence[Sequence[jax.Array]]
+) -> Contender:
     torch = importlib.import_module("torch")
     tensor_sets = [[torch.from_dlpack(x) for x in inputs] for inputs in input_sets]
     synchronize = torch.cuda.synchronize if tensor_sets[0][0].is_cuda else torch.cpu.synchronize
-    return Contender(function, tensor_sets, wait=lambda _: synchronize())
+    return Contender(function, [arguments(*tensors) for tensors in tensor_sets], wait=lambda _: synchronize())
 
 
-def _result(contender: Contender) -> Arrays:
+def _result(contender: Contender, torch_result: Callable[[Any], Any]) -> Any:
     result = contender.call(*contender.input_sets[0])
+    result = jax.tree.map(lambda x: x if isinstance(x, jax.Array) else torch_result(x), result)
     contender.wait(result)
-    return result if isinstance(result, jax.Array | tuple) else jax.dlpack.from_dlpack(result)
+    return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jax.dlpack.from_dlpack(x), result)

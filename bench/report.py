@@ -12,6 +12,7 @@ from pathlib import Path
 from bench.chart import ratio_chart
 from bench.ratios import measurements, ratio, ratios
 from bench.results import Row, Run
+from bench.suites import SUITES
 
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 
@@ -27,8 +28,8 @@ def render(page: Path, runs: Mapping[str, Run]) -> dict[Path, str]:
     files = {}
     sections = {"summary": summary(runs)}
     for suite, run in runs.items():
-        blocks = [_setting(run), *tables(run["rows"])]
-        if by_kind := ratios(run["rows"]):
+        blocks = [_setting(run), *tables(run["rows"], pairwise=_is_pairwise(suite))]
+        if not _is_pairwise(suite) and (by_kind := ratios(run["rows"])):
             chart = f"charts/{suite}.svg"
             subject, *peers = _contenders(run["rows"])
             title = f"Speed of {subject} relative to {'the better of ' * (len(peers) > 1)}{' and '.join(peers)}"
@@ -50,9 +51,11 @@ def write(page: Path, runs: Mapping[str, Run]) -> None:
 
 
 def summary(runs: Mapping[str, Run]) -> str:
-    """The geometric mean and the worst case of every suite that compares contenders."""
+    """The geometric mean and the worst case of every suite that compares the same contenders throughout."""
     lines = []
     for suite, run in runs.items():
+        if _is_pairwise(suite):
+            continue
         failures = sum("failure" in row for row in run["rows"])
         for kind, by_case in ratios(run["rows"]).items():
             worst = min(by_case, key=by_case.__getitem__)
@@ -62,10 +65,14 @@ def summary(runs: Mapping[str, Run]) -> str:
     return _table(["Suite", "Time", "Cases", "Geometric mean", "Worst ratio", "Worst case"], lines) if lines else ""
 
 
-def tables(rows: Sequence[Row]) -> list[str]:
+def tables(rows: Sequence[Row], *, pairwise: bool = False) -> list[str]:
     """A block of Markdown for each sort of row that there is."""
     blocks = []
-    if comparisons := [row for row in rows if "busy_us" in row]:
+    comparisons = [row for row in rows if "busy_us" in row]
+    if comparisons and pairwise:
+        header = ["Case", "Peer", "jaxkern (us)", "Peer (us)", "jaxkern (TFLOP/s)", "Ratio"]
+        blocks.append(_table(header, map(_pair_cells, comparisons)))
+    elif comparisons:
         contenders = _contenders(comparisons)
         header = ["Case", *(f"{name} (us)" for name in contenders), f"{contenders[0]} (TFLOP/s)", "Ratio"]
         blocks.append(_table(header, (_comparison_cells(row, contenders) for row in comparisons)))
@@ -97,6 +104,16 @@ def _comparison_cells(row: Row, contenders: Sequence[str]) -> list[str]:
         " / ".join(f"{row['flops'] / times[contenders[0]] / 1e6:.0f}" for times in kinds),
         " / ".join(f"{ratio(times):.3f}" for times in kinds),
     ]
+
+
+def _pair_cells(row: Row) -> list[str]:
+    subject, peer = row["busy_us"]
+    name, *figures = _comparison_cells(row, [subject, peer])
+    return [name, peer, *figures]
+
+
+def _is_pairwise(suite: str) -> bool:
+    return suite in SUITES and SUITES[suite].pairwise
 
 
 def _contenders(rows: Sequence[Row]) -> list[str]:

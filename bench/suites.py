@@ -1,19 +1,22 @@
 """Every suite, by name. To add one, list it here and give it a pair of marker lines in docs/performance.md."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from bench import attention, gemm, memory, schedules, startup, training
+from bench import attention, flex, gemm, masks, memory, schedules, startup, training
 from bench.case import Case, measure
 from bench.results import Row
 
 
 @dataclass(frozen=True)
 class Suite:
+    """In a `pairwise` suite, each row has one peer and answers its own question, so the rows have no mean."""
+
     about: str
     rows: Callable[[], Iterator[Row]]
     needs_gpu: bool = True
+    pairwise: bool = False
 
 
 def comparison(about: str, cases: Iterable[Case], *, sustained: bool, **rounds: Any) -> Suite:
@@ -25,6 +28,10 @@ def comparison(about: str, cases: Iterable[Case], *, sustained: bool, **rounds: 
 def rule_comparison(about: str, rule: schedules.Rule) -> Suite:
     """A rule is worth a percent or two, which takes more rounds to see. In even numbers, each side leads as often."""
     return comparison(about, rule.cases(), sustained=True, busy_rounds=18, sustained_rounds=8)
+
+
+def pairwise_comparison(about: str, cases: Iterable[Case]) -> Suite:
+    return replace(comparison(about, cases, sustained=False), pairwise=True)
 
 
 SUITES = {
@@ -40,6 +47,9 @@ SUITES = {
         (step.deterministic_case() for step in training.ATTENTION),
         sustained=False,
     ),
+    "masks": pairwise_comparison("masks and score modifiers, forward", masks.cases(backward=False)),
+    "masks-training": pairwise_comparison("masks and score modifiers, with gradients", masks.cases(backward=True)),
+    "flex": pairwise_comparison("packed documents against PyTorch's FlexAttention", flex.cases()),
     "dense-training": comparison(
         "a dense layer and its gradients against XLA", (step.case() for step in training.DENSE), sustained=True
     ),

@@ -37,7 +37,7 @@ class AttentionStep:
             name=self.name,
             flops=3.5 * self.forward.case().flops,
             make_inputs=self.make_inputs,
-            sample=lambda result, *_: self._checked(result[0][:, self._rows], *self._last_group(*result)),
+            sample=lambda result, *_: self.checked(result[0][:, self._rows], *self.last_group(*result)),
             reference=self.reference,
             jax_contenders={name: functools.partial(step, f) for name, f in self.forward.case().jax_contenders.items()},
         )
@@ -62,14 +62,14 @@ class AttentionStep:
         return query, *others, jax.random.normal(cotangent_key, query.shape).astype(query.dtype)
 
     def reference(self, *inputs: jax.Array) -> Arrays:
-        group = step(self._attend_in_blocks, *(x.astype(jnp.float32) for x in self._last_group(*inputs)))
-        return self._checked(self.forward.reference(*inputs[:3]), *group)
+        group = step(self._attend_in_blocks, *(x.astype(jnp.float32) for x in self.last_group(*inputs)))
+        return self.checked(self.forward.reference(*inputs[:3]), *group)
 
     @property
     def _rows(self) -> jax.Array:
         return jnp.asarray(sampled_rows(self.forward.length))
 
-    def _last_group(self, *arrays: jax.Array) -> list[jax.Array]:
+    def last_group(self, *arrays: jax.Array) -> list[jax.Array]:
         """Of the last sequence, the heads that go with the last key head."""
         return [x[-1, :, -(x.shape[2] // self.forward.kv_heads) :] for x in arrays]
 
@@ -87,7 +87,7 @@ class AttentionStep:
         output: jax.Array = jax.lax.map(attend, (query, positions), batch_size=min(REFERENCE_BLOCK, len(positions)))
         return output
 
-    def _checked(self, output_rows: jax.Array, *group: jax.Array) -> Arrays:
+    def checked(self, output_rows: jax.Array, *group: jax.Array) -> Arrays:
         """Rows of dQ and dK are differences that can cancel: the first causal query's dQ is exactly zero.
 
         Rounding errs in proportion to the terms, not to what is left of them. On unit normal inputs, those terms are as
@@ -110,7 +110,7 @@ class DenseStep:
             name=self.name,
             flops=3 * self.forward.case().flops,
             make_inputs=self.make_inputs,
-            sample=lambda result, *_: self._checked(*result),
+            sample=lambda result, *_: self.checked(*result),
             reference=self.reference,
             jax_contenders={name: functools.partial(step, f) for name, f in self.forward.case().jax_contenders.items()},
         )
@@ -130,9 +130,9 @@ class DenseStep:
 
     def reference(self, *inputs: jax.Array) -> Arrays:
         with jax.default_matmul_precision("highest"):
-            return self._checked(*step(self.forward.xla, *(x.astype(jnp.float32) for x in inputs)))
+            return self.checked(*step(self.forward.xla, *(x.astype(jnp.float32) for x in inputs)))
 
-    def _checked(self, output: jax.Array, d_x: jax.Array, d_w: jax.Array, d_bias: jax.Array) -> Arrays:
+    def checked(self, output: jax.Array, d_x: jax.Array, d_w: jax.Array, d_bias: jax.Array) -> Arrays:
         return *(x[sampled_rows(len(x))] for x in (output, d_x, d_w)), d_bias
 
 

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import jaxkern
-from bench import attention, gemm, memory, report, results, schedules, startup, training
+from bench import attention, flex, gemm, masks, memory, report, results, schedules, startup, training
 from bench.__main__ import main
 from bench.attention import Attention
 from bench.case import measure, worst_error, worst_row_error
@@ -343,6 +343,54 @@ def test_the_memory_figure_exposes_quadratic_growth(monkeypatch):
     assert impossible["failure"].startswith("ValueError")
 
 
+SMALL_MASKED = Attention(2, 72, 4, 2, 32)
+
+
+def small_mask_cases(backward):
+    return list(masks.cases(backward=backward, shape=SMALL_MASKED, biased=Attention(3, 40, 4, 2, 32)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backward", [False, True], ids=["forward", "training"])
+@pytest.mark.usefixtures("jaxkern_on_xla")
+def test_masked_contenders_agree_with_their_references(backward, measure_without_cupti, monkeypatch):
+    real_attention = jax.nn.dot_product_attention
+    monkeypatch.setattr(
+        jax.nn,
+        "dot_product_attention",
+        lambda *args, **named: real_attention(*args, **named | {"implementation": "xla"}),
+    )
+    monkeypatch.setattr(training, "REFERENCE_BLOCK", 36)
+    rows = measure_without_cupti(*small_mask_cases(backward))
+    assert [row for row in rows if "failure" in row] == []
+    assert all(len(row["errors"]) == 2 for row in rows)
+
+
+@pytest.mark.usefixtures("jaxkern_on_xla")
+def test_plain_attention_does_not_pass_for_packed_documents(measure_without_cupti):
+    (case,) = (case for case in small_mask_cases(False) if "documents" in case.name)
+    (row,) = measure_without_cupti(dataclasses.replace(case, other_references={}))
+    assert f"{{'{masks.PLAIN}':" in row["failure"]
+
+
+def test_only_visible_keys_count_as_operations():
+    inputs = masks.Inputs(SMALL_MASKED)
+    ids, causal = inputs.segment_ids(), np.tri(72, dtype=bool)
+    for variant, pairs in [
+        (masks.Variant(inputs, window=9), 2 * np.triu(causal, -8).sum()),
+        (masks.Variant(inputs, extra="segment_ids"), ((ids[:, :, None] == ids[:, None, :]) & causal[None]).sum()),
+        (masks.Variant(inputs, causal=False, extra="mask"), 2 * causal.sum()),
+        (masks.Variant(inputs, causal=False, extra="lengths"), (inputs.lengths() ** 2).sum()),
+    ]:
+        assert variant.flops == 4 * 4 * 32 * pairs
+
+
+@pytest.mark.parametrize("case", [*masks.cases(backward=True), *flex.cases()], ids=name_of)
+def test_every_mask_runs_on_cuda_kernels(case):
+    calls = jaxkern.explain(case.jax_contenders["jaxkern"], *input_types(case), target="h100").calls
+    assert {call.implementation for call in calls} == {"cuda"}
+
+
 H100 = NAMED_TARGETS["h100"]
 
 
@@ -488,6 +536,17 @@ def test_bars_of_the_chart_are_as_long_as_the_logarithms_of_the_ratios(page):
     eightfold, half, _ = ({key: float(box.get(key)) for key in ("x", "width")} for box in boxes)
     assert eightfold["width"] == pytest.approx(3 * half["width"], abs=0.2)
     assert half["x"] + half["width"] == pytest.approx(eightfold["x"], abs=0.2)
+
+
+def test_a_pairwise_suite_names_each_peer_and_has_no_mean(page, monkeypatch):
+    monkeypatch.setitem(SUITES, "rule", Suite("a rule", lambda: iter(()), pairwise=True))
+    run = run_of(
+        {"name": "wins", "flops": 1e9, "busy_us": {"jaxkern": 10, "one": 80}},
+        {"name": "loses", "flops": 1e9, "busy_us": {"jaxkern": 20, "another": 10}},
+    )
+    (text,) = report.render(page, {"rule": run}).values()
+    assert "| wins | one | 10.0 | 80.0 | 100 | 8.000 |\n| loses | another | 20.0 | 10.0 | 50 | 0.500 |" in text
+    assert "Geometric mean" not in text
 
 
 def test_results_with_no_place_in_the_page_are_refused(page):
