@@ -174,7 +174,8 @@ def _as_floats(name: str, value: Any) -> jax.Array:
 
 def _as_integers(name: str, value: Any) -> Integers:
     """What is on the host stays there, since JAX could wrap it."""
-    array = np.asarray(value) if isinstance(value, np.ndarray | np.generic | int) else as_array(name, value)
+    is_list = isinstance(value, list | tuple) and all(isinstance(each, int | np.integer) for each in value)
+    array = np.asarray(value) if is_list or isinstance(value, np.ndarray | np.generic | int) else as_array(name, value)
     check_shape(name, array.shape)
     if not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(f"{name} must hold integers, got dtype {array.dtype}")

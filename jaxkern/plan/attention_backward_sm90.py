@@ -65,7 +65,9 @@ class Sweep:
 
     @property
     def fits_registers(self) -> bool:
-        return self.live_values + reserved_registers(self.tiling.problem) <= _MAX_LIVE_VALUES
+        # The compiler works ahead on several modifiers at once, over more columns the more there are.
+        reserved = reserved_registers(self.tiling.problem)
+        return self.live_values + max(reserved, reserved * self.tiling.columns // 64) <= _MAX_LIVE_VALUES
 
 
 @dataclass(frozen=True)
@@ -121,7 +123,7 @@ def estimate_cycles(sweep: Sweep, target: Target) -> float:
 def candidate_sweeps(sweep: Sweep, target: Target) -> Iterator[Sweep]:
     for columns in range(_MIN_COLUMNS, _TILE_ROWS + 1, 16):
         tiling = replace(sweep.tiling, columns=columns)
-        if not replace(sweep, tiling=tiling).fits_registers:
+        if columns > _MIN_COLUMNS and not replace(sweep, tiling=tiling).fits_registers:
             break
         most_parts = min(_MAX_SPLIT_WAVES * target.sm_count // tiling.tiles, tiling.problem.queries // columns)
         for parts in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32):

@@ -49,7 +49,8 @@ def reserved_registers(problem: AttentionProblem) -> int:
         (problem.is_summarised, 4),
         (problem.query_segments, 4),
     )
-    return sum(count for feature, count in needs if feature)
+    reserved = sum(count for feature, count in needs if feature)
+    return reserved + 8 if reserved and problem.window else reserved  # Alone, a window fits in uniform registers.
 
 
 def scalar_cycles_per_column(problem: AttentionProblem) -> float:

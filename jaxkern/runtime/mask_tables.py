@@ -26,7 +26,7 @@ def _blocks(array: jax.Array, axis: int, size: int, count: int, shift: int = 0, 
 def pack_bits(mask: jax.Array) -> jax.Array:
     """From `[..., keys]` to `[..., words]`. A mask that is broadcast along the keys fills its one word."""
     if mask.shape[-1] == 1:
-        return mask.astype(jnp.uint16) * _ALL_BITS
+        return jnp.multiply(mask.astype(jnp.uint16), _ALL_BITS)
     bits = _blocks(mask, -1, MASK_WORD_BITS, ceil_div(mask.shape[-1], MASK_WORD_BITS)).astype(jnp.uint16)
     places = jax.lax.broadcasted_iota(jnp.uint16, bits.shape, bits.ndim - 1)
     return (bits << places).sum(axis=-1, dtype=jnp.uint16)

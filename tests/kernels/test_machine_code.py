@@ -3,6 +3,7 @@
 import importlib.util
 import re
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from jaxkern.plan.attention_forward_sm90 import plan_forward
 from jaxkern.plan.attention_tiles import Tiling
 from jaxkern.plan.gemm_sm90 import GemmTile, plan_gemm
 from jaxkern.plan.launch import Pointer, TensorMap
+from jaxkern.plan.problem import Array
 from tests.plan.problems import H100, array, attention, backward, chosen_plan, constants, gemm
 
 NVDISASM = Path(importlib.util.find_spec("triton").origin).parent / "backends/nvidia/bin/nvdisasm"
@@ -166,3 +168,35 @@ def test_a_sweep_in_parts_compiles_cleanly_with_the_terms_before_it_and_the_sums
     assert "UTMASTG" in sweep
     assert ["LDG.E.128" in sass for sass in sums] == [True, True]
     assert not has_atomics("".join([terms, sweep, *sums]))
+
+
+IDS, PER_HEAD = Array((2, 4096), "int32", 4), Array((1, 8), "float32", 4)
+# The fields of each problem, and an instruction that only this feature brings.
+MODIFIED = {
+    "a dense mask and a window": ({"mask": Array((1, 1, 4096, 4096), "bool", 1), "window": (700, 9)}, "LDG.E.U16"),
+    "segments and a soft cap": ({"query_segments": IDS, "key_segments": IDS, "softcap": 30.0}, "MUFU.TANH"),
+    "a bias and lengths": (
+        {"bias": Array((1, 8, 4096, 4096), "bfloat16", 2), "key_lengths": Array((2,), "int32", 4)},
+        "UTMALDG.3D",
+    ),
+    "dropout, sinks and ALiBi": (
+        {
+            "dropout_seeds": Array((2, 8, 2), "uint32", 4),
+            "dropout_rate": 0.1,
+            "sinks": PER_HEAD,
+            "alibi_slopes": PER_HEAD,
+        },
+        "-0x2da92e6d",  # Philox's multiplier.
+    ),
+}
+
+
+@pytest.mark.parametrize("case", MODIFIED)
+def test_masks_and_modifiers_compile_cleanly_in_both_passes_and_are_absent_otherwise(case, disassemble):
+    fields, instruction = MODIFIED[case]
+    plain = attention(4096, 4096, 128, batch=2, heads=8, kv_heads=4)
+    forward = replace(plain, **fields)
+    gradients = replace(backward(forward), d_bias=forward.bias, d_slopes=forward.alibi_slopes)
+    for launch in (*chosen_plan(forward).launches, *chosen_plan(gradients).launches):
+        assert instruction in disassemble(launch) or not launch.kernel.mma_widths
+    assert instruction not in disassemble(*chosen_plan(plain).launches)
