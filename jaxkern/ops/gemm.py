@@ -128,6 +128,8 @@ def _gemm(
             return array
         return array.astype(accumulator_type(dtype, out_dtype))
 
+    if (a.ndim, b.ndim) == (2, 1) and bias is None:  # With the vector on the left, an axis of `vmap` folds into rows.
+        a, b, transpose_b = b, a, not transpose_a
     if residual is not None and (missing := [-2] * (a.ndim == 1) + [-1] * (b.ndim == 1)):
         residual = jnp.expand_dims(with_rank(residual, len(shape)), missing)
     # A vector lies along the contraction, whichever way it is read. As one row, it is laid out as kernels want it.

@@ -39,6 +39,7 @@ def _problem(
 GEMM = Operation(GEMM_RULES, {"a": 2, "b": 2, "bias": 2, "residual": 2}, gemm_reference.gemm, _problem)
 
 _NO_ACTIVATION = {"activation": None, "return_preactivation": False}
+_FLOAT16_MAX = float(np.finfo(np.float16).max)
 
 
 def _jvp(policy: Policy, keywords: Keywords, tangents: Mapping[str, jax.Array]) -> tuple[Results, Tangents]:
@@ -78,6 +79,8 @@ def _activation_tangent(activation: str, preactivation: jax.Array, tangent: jax.
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def apply_slope(preactivation: jax.Array, tangent: jax.Array) -> jax.Array:
         wide = widen(preactivation)
+        if preactivation.dtype == jnp.float16:  # It may have overflowed when saved, and slopes are NaN at infinity.
+            wide = jnp.clip(wide, -_FLOAT16_MAX, _FLOAT16_MAX)
         slope: jax.Array = jax.jvp(gemm_reference.ACTIVATIONS[activation], [wide], [jnp.ones_like(wide)])[1]
         return (slope * widen(tangent)).astype(tangent.dtype)
 
@@ -118,7 +121,7 @@ def _transpose(
 
 def _summed_product(policy: Policy, left: _Factor, right: _Factor, aval: Any, precision: Any) -> jax.Array:
     """`left @ right`, summed over the batch axes along which `aval` is broadcast."""
-    left, right = _fold_into_contraction(left, right, aval.shape[:-2])
+    left, right = _fold_into_contraction(left, right, aval)
     batch = np.broadcast_shapes(left.array.shape[:-2], right.array.shape[:-2])
     is_summed = math.prod(batch) != math.prod(aval.shape[:-2])
     (product,) = GEMM(
@@ -134,31 +137,41 @@ def _summed_product(policy: Policy, left: _Factor, right: _Factor, aval: Any, pr
     return sum_to(product, aval.shape, aval.dtype)
 
 
-def _fold_into_contraction(left: _Factor, right: _Factor, kept: tuple[int, ...]) -> tuple[_Factor, _Factor]:
-    """Makes further terms of the contraction out of the last batch axes, as far as `kept` has size 1 along them.
+def _fold_into_contraction(left: _Factor, right: _Factor, aval: Any) -> tuple[_Factor, _Factor]:
+    """Makes further terms of the contraction out of the last batch axes, as far as `aval` has size 1 along them.
 
-    That is a mere reshape if both arrays have the contraction down their rows. A vector can be read either way.
+    That is a mere reshape if both arrays have the contraction down their rows. A vector can be read either way. Any
+    other array is transposed by a copy, if the copies are smaller than the products that would have to be summed.
     """
     batch = np.broadcast_shapes(left.array.shape[:-2], right.array.shape[:-2])
-    sizes = padded_shape(kept, len(batch))
+    sizes = padded_shape(aval.shape[:-2], len(batch))
     first = max((axis + 1 for axis, size in enumerate(sizes) if size != 1), default=0)
     folded = math.prod(batch[first:])
     depth = folded * left.array.shape[-2 if left.is_transposed else -1]
     sides = (left.transposed(), right)  # Each is now `[k, width]` as it is read.
-    if folded == 1 or depth > MAX_AXIS or any(x.is_transposed and 1 not in x.array.shape[-2:] for x in sides):
+    copied = [x.array for x in sides if x.is_transposed and 1 not in x.array.shape[-2:]]
+    product_bytes = math.prod((*batch, *aval.shape[-2:])) * accumulator_type(aval.dtype).itemsize
+    if folded == 1 or depth > MAX_AXIS or sum(x.size * x.dtype.itemsize for x in copied) > product_bytes:
         return left, right
 
     def fold(side: _Factor) -> jax.Array:
         outer = padded_shape(side.array.shape[:-2], len(batch))[:first]
-        width = side.array.shape[-2 if side.is_transposed else -1]
-        return side.array.reshape(*outer, *[1] * (len(batch) - first), depth, width)
+        array = side.array.mT if side.is_transposed else side.array
+        return array.reshape(*outer, *[1] * (len(batch) - first), depth, array.shape[-1])
 
     return _Factor(fold(sides[0]), True), _Factor(fold(sides[1]), False)
 
 
 def _prune(keywords: Keywords, used: Sequence[bool]) -> tuple[Keywords, Sequence[bool]]:
-    """The preactivation on its own is the result of a shorter epilogue."""
-    return {"return_preactivation": False} if used[0] else _NO_ACTIVATION | {"residual": None}, used
+    """The preactivation on its own is the result of a shorter epilogue, unless only the residual has a batch axis."""
+    if used[0]:
+        return {"return_preactivation": False}, used
+    batches = {name: x.aval.shape[:-2] for name, x in keywords.items() if name in ("a", "b", "bias", "residual")}
+    of_residual = batches.pop("residual", ())
+    batch = np.broadcast_shapes(*batches.values())
+    if np.broadcast_shapes(batch, of_residual) != batch:
+        return {}, [True, True]
+    return _NO_ACTIVATION | {"residual": None}, used
 
 
 GEMM.define_jvp(_jvp)

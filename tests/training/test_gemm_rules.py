@@ -62,6 +62,27 @@ def test_an_unused_result_leaves_the_product_and_its_bias(compare):
     assert (launch.problem.activation, launch.problem.residual) == (None, None)
 
 
+@pytest.mark.parametrize("size", [1, 3])
+def test_an_unused_result_keeps_a_residual_that_alone_is_mapped(compare, size):
+    def program(ops, a, b, residuals):
+        def total(a):
+            return jax.vmap(lambda r: ops.gemm(a, b, activation="gelu", residual=r))(residuals).sum()
+
+        return jax.jit(jax.grad(total))(a)
+
+    compare(program, *arrays((5, 6), (6, 7), (size, 5, 7)))
+
+
+@pytest.mark.parametrize("activation", ["gelu", "gelu_exact", "silu"])
+def test_an_fp16_preactivation_that_overflows_has_a_slope_and_a_nan_has_none(activation):
+    a, b = np.full((2, 8), 100, np.float16), np.full((8, 2), -100, np.float16)
+    gradient = jax.jit(jax.grad(lambda a, b: jaxkern.gemm(a, b, activation=activation).sum()))
+    np.testing.assert_array_equal(gradient(a, b), np.zeros_like(a))
+    np.testing.assert_array_equal(gradient(a, -b), np.full_like(a, 200))
+    a[0, 0] = np.nan
+    np.testing.assert_array_equal(gradient(a, b), [[np.nan] * 8, [0] * 8])
+
+
 def test_reverse_mode_saves_only_the_operands_and_the_preactivation():
     def layer(a, b, bias):
         return jaxkern.gemm(a, b, bias=bias, activation="gelu")
@@ -79,7 +100,8 @@ def test_reverse_mode_saves_only_the_operands_and_the_preactivation():
         pytest.param((3, 5, 6), (6,), {}, 1, 15, id="shared vector"),
         pytest.param((3, 6, 1), (6, 7), {"transpose_a": True}, 1, 3, id="transposed vectors"),
         pytest.param((2, 3, 4, 5, 6), (3, 1, 6, 7), {}, 6, 20, id="shared along two axes apart"),
-        pytest.param((3, 6, 5), (6, 7), {"transpose_a": True}, 3, 5, id="contraction along the rows"),
+        pytest.param((3, 6, 5), (6, 7), {"transpose_a": True}, 1, 15, id="a copy smaller than the products"),
+        pytest.param((3, 6, 9), (6, 7), {"transpose_a": True}, 3, 9, id="a copy larger than the products"),
     ],
 )
 def test_a_shared_weights_gradient_folds_the_batch_into_k_where_it_can(compare, a_shape, b_shape, layout, batch, k):
@@ -88,6 +110,27 @@ def test_a_shared_weights_gradient_folds_the_batch_into_k_where_it_can(compare, 
 
     _, launch = compare(program, *arrays(a_shape, b_shape))
     assert (math.prod(launch.problem.batch), launch.problem.k) == (batch, k)
+
+
+@each_layout
+def test_a_shared_left_operands_gradient_is_one_product_of_transposed_copies(compare, layout):
+    def program(ops, a, b):
+        return jax.grad(lambda a: loss(ops.gemm(a, b, **layout)))(a)
+
+    _, launch = compare(program, *gemm_operands(7, 2, 6, np.float32, batches=((), (3,)), **layout))
+    assert (math.prod(launch.problem.batch), launch.problem.k) == (1, 6)
+
+
+@pytest.mark.parametrize("transpose_a", [False, True])
+def test_a_matrix_times_mapped_vectors_has_the_batch_as_rows(compare, transpose_a):
+    def program(ops, w, x, residual):
+        def layer(w, x):
+            return ops.gemm(w.T if transpose_a else w, x, transpose_a=transpose_a, activation="silu", residual=residual)
+
+        return jax.grad(lambda w, x: loss(jax.vmap(layer, (None, 0))(w, x)), (0, 1))(w, x)
+
+    forward, *_ = compare(program, *arrays((7, 6), (3, 6), (7,)))
+    assert (forward.problem.batch, forward.problem.m, forward.problem.n) == ((3,), 1, 7)
 
 
 def test_products_that_are_still_to_be_summed_are_kept_in_float32(launches):
