@@ -88,12 +88,13 @@ def explain(fn: Callable[..., Any], *args: Any, target: str | None = None) -> Re
 
     Args:
         fn: A function that `jax.jit` could take.
-        *args: Arrays or `jax.ShapeDtypeStruct`s, or pytrees of them.
+        *args: Arrays or `jax.ShapeDtypeStruct`s, or pytrees of them. A jitted `fn` takes its static arguments too.
         target: A GPU to plan for, as in `options`. By default that of the enclosing `options`, or else the device that
             JAX would use.
     """
     with contextlib.nullcontext() if target is None else options(target=target):
-        program = jax.make_jaxpr(fn)(*args)
+        # Only a jitted function itself knows which of its arguments are static.
+        program = fn.trace(*args).jaxpr if isinstance(fn, jax.stages.Wrapped) else jax.make_jaxpr(fn)(*args)
     return Report(tuple(_calls(jax_internals.live_jaxpr(program))))
 
 

@@ -46,6 +46,14 @@ class Call:
     settings: tuple[tuple[str, Any], ...]
     policy: Policy
 
+    def __repr__(self) -> str:
+        """For jaxprs: the operands, and whatever is not off."""
+        fields = dict(self.settings) | {"implementation": self.policy.implementation} | vars(self.policy.options)
+        if fields.get("precision") == (jax.lax.Precision.DEFAULT,) * 2:
+            del fields["precision"]
+        shown = (f"{name}={value}" for name, value in fields.items() if value is not None and value is not False)
+        return f"({', '.join([*self.operand_names, *shown])})"
+
     def named(self, operands: Iterable[Any]) -> dict[str, Any]:
         return dict(zip(self.operand_names, operands, strict=True))
 

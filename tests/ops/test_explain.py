@@ -156,3 +156,17 @@ def test_a_function_with_no_jaxkern_call_gives_an_empty_report():
     report = jaxkern.explain(jnp.matmul, *GEMM, target="h100")
     assert len(report.calls) == 0
     assert str(report)
+
+
+def test_a_matrix_times_mapped_vectors_takes_a_kernel():
+    assert only_call(jax.vmap(jaxkern.gemm, (None, 0)), spec(512, 128), spec(256, 128)).implementation == "cuda"
+
+
+def test_a_jitted_function_keeps_its_static_arguments():
+    layer = jax.jit(lambda x, activation: jaxkern.gemm(x, x, activation=activation), static_argnums=1)
+    assert "relu" in str(jaxkern.explain(layer, spec(128, 128), "relu", target="h100"))
+
+
+def test_a_jaxpr_shows_only_the_settings_that_are_on():
+    jaxpr = jax.make_jaxpr(functools.partial(jaxkern.gemm, activation="relu"))(*GEMM)
+    assert "call=(a, b, activation=relu, out_dtype=bfloat16)" in str(jaxpr)
