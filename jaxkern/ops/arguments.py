@@ -21,7 +21,10 @@ def as_array(name: str, value: Any) -> jax.Array:
     dtype = getattr(value, "dtype", np.dtype(float))
     if not (jnp.issubdtype(dtype, jnp.number) or dtype == jnp.bool_):
         raise TypeError(f"{name} must hold numbers, got dtype {dtype}")
-    return value if isinstance(value, jax.Array) else jnp.asarray(value)
+    try:
+        return value if isinstance(value, jax.Array) else jnp.asarray(value)
+    except OverflowError:
+        raise ValueError(f"{name} must fit in {jnp.result_type(int)} if it is a Python int, got {value}") from None
 
 
 def check_shape(name: str, shape: tuple[Any, ...]) -> None:

@@ -3,10 +3,12 @@
 import contextlib
 import dataclasses
 import enum
-from collections.abc import Iterator
+import threading
+from typing import Any
 
 import jax
 
+from jaxkern.ops.arguments import as_flag
 from jaxkern.plan.target import NAMED_TARGETS
 
 
@@ -32,6 +34,22 @@ def current_options() -> Options:
     return value
 
 
+class _Block(threading.local, contextlib.ContextDecorator):
+    """May be entered again, also inside itself. Each thread has its own stack of entries."""
+
+    def __init__(self, changes: dict[str, Any]) -> None:
+        self._changes = changes
+        self._entries: list[Any] = []
+
+    def __enter__(self) -> None:
+        entry = _context(dataclasses.replace(current_options(), **self._changes))
+        entry.__enter__()
+        self._entries.append(entry)
+
+    def __exit__(self, *exception: object) -> None:
+        self._entries.pop().__exit__(*exception)
+
+
 def options(
     target: str | _Default | None = _Default.INHERITED,
     strict: bool | _Default = _Default.INHERITED,
@@ -50,19 +68,6 @@ def options(
     """
     if target not in (_Default.INHERITED, None, *NAMED_TARGETS):
         raise ValueError(f"target must be None or one of {', '.join(map(repr, NAMED_TARGETS))}, got {target!r}")
-    for name, flag in (("strict", strict), ("deterministic", deterministic)):
-        if not isinstance(flag, bool | _Default):
-            raise TypeError(f"{name} must be a bool, got {flag!r}")
-
-    @contextlib.contextmanager
-    def block() -> Iterator[None]:
-        outer = current_options()
-        inner = Options(
-            outer.target if target is _Default.INHERITED else target,
-            outer.strict if strict is _Default.INHERITED else strict,
-            outer.deterministic if deterministic is _Default.INHERITED else deterministic,
-        )
-        with _context(inner):
-            yield
-
-    return block()
+    flags = {"strict": strict, "deterministic": deterministic}
+    changes: dict[str, Any] = {name: as_flag(name, x) for name, x in flags.items() if x is not _Default.INHERITED}
+    return _Block(changes if target is _Default.INHERITED else changes | {"target": target})

@@ -44,6 +44,7 @@ def case(name, words, **changes):
         case("scalar b", "b ()", b=spec()),
         case("a is no array", "a str", a="weights"),
         case("b is missing", "b", b=None),
+        case("residual overflows", f"residual {2**70}", residual=2**70),
         case("k differs", "a b 40 48", b=spec(48, 56)),
         case("k differs once a is transposed", "a b 24 40", transpose_a=True),
         case("k differs once b is transposed", "a b 40 56", transpose_b=True),

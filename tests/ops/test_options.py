@@ -62,6 +62,21 @@ def test_a_block_inherits_from_where_it_is_entered():
         assert is_strict()
 
 
+def test_a_block_may_be_entered_again_and_inside_itself():
+    block = jaxkern.options(strict=True)
+    for _ in range(2):
+        with block:
+            with block, ThreadPoolExecutor(1) as pool:
+                assert pool.submit(block(is_strict)).result()
+            assert is_strict()
+        assert not is_strict()
+
+
+def test_a_flag_may_be_a_numpy_bool():
+    with jaxkern.options(strict=np.True_, deterministic=np.False_):
+        assert is_strict()
+
+
 def test_an_exception_ends_the_block():
     with pytest.raises(KeyError), jaxkern.options(strict=True):
         raise KeyError
