@@ -43,8 +43,10 @@ extern "C" __global__ void __launch_bounds__(Plan::threads)
   }
   if (Plan::has_d_residual) d -= d_residual[query_index<Plan::d_residual_batch>(batch, query, head)];
 
-  // A query that saw no key gets weights of exp(-inf), and its cotangents, which may be NaN, go no further.
-  const float2 pair =
-      log_total == minus_infinity() ? float2{-minus_infinity(), 0} : float2{log_total * Plan::shift_per_log, d};
+  // A query that saw no key gets weights of exp(-inf), and its cotangents, which may be NaN, go no further. So does one
+  // whose bias has swallowed the log of its sum: its weights could be rebuilt only as many times too large.
+  constexpr float UNRESOLVED = 1 << 24;
+  const bool is_dropped = log_total == minus_infinity() || (Plan::has_bias && log_total < -UNRESOLVED);
+  const float2 pair = is_dropped ? float2{-minus_infinity(), 0} : float2{log_total * Plan::shift_per_log, d};
   if (lane == 0) terms[(i64(batch) * Plan::heads + head) * Plan::queries + query] = pair;
 }

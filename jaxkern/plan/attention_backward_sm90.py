@@ -159,6 +159,7 @@ def _terms_launch(problem: AttentionBackwardProblem, cotangents: Sequence[Buffer
         threads=_TERMS_THREADS,
         lanes_per_query=_TERMS_LANES,
         shift_per_log=shift_per_log(forward),
+        has_bias=forward.bias is not None,
         has_d_residual=problem.d_residual is not None,
         output_batch=broadcast_terms(problem.output.shape[:-3], batch),
         d_output_batch=broadcast_terms(problem.d_output.shape[:-3], batch),

@@ -156,7 +156,9 @@ class Tiling:
         needs_balance = self.tiles > ctas and (costs_differ_by_row or not costs_are_static)
         table = None
         if together:
-            table = self._table_of_groups(together, ctas)
+            groups = self._groups(together)
+            ctas = min(ctas, len(groups))
+            table = deal(groups, ctas, end_mark=self.tiles)
         elif needs_balance and costs_are_static and self.tiles <= _MAX_LISTED_TILES:
             costs = [self.cost(row, part) for row in self.first_rows for part in range(self.parts)]
             table = balanced_table(costs, self.heads, section, ctas)
@@ -179,13 +181,14 @@ class Tiling:
         )
         return Order(ctas, table, counted, constants)
 
-    def _table_of_groups(self, together: Callable[[int, int, int], Hashable], ctas: int) -> tuple[int, ...]:
+    def _groups(self, together: Callable[[int, int, int], Hashable]) -> list[tuple[float, list[int]]]:
+        """The cost and the tiles of each, the longest first."""
         costs = [self.cost(row) for row in self.first_rows]
         groups: dict[Hashable, list[int]] = {}
         for index, (head, row) in enumerate(itertools.product(range(self.heads), self.first_rows)):
             groups.setdefault(together(*divmod(head, self.row_heads), row), []).append(index)
         jobs = [(sum(costs[tile % len(costs)] for tile in tiles), tiles) for tiles in groups.values()]
-        return deal(sorted(jobs, key=lambda job: -job[0]), ctas, end_mark=self.tiles)
+        return sorted(jobs, key=lambda job: -job[0])
 
     def constants(self, order: Order, arena: Arena, live_values: int) -> dict[str, Constant]:
         problem, (before, after) = self.problem, self.band
