@@ -82,6 +82,7 @@ DEVICE void produce(Inputs maps, const ScoreArrays& arrays, Gradients gradients,
     const Tile tile = tiles.pop();
     const Rows rows = tile.rows;
     if (Plan::has_unseeing_rows && tile.columns.is_empty()) {
+      tiles.claim_next();
       if (KEY_SIDE) gradients.key_side.store_zeros(rows);
       if (VALUE_SIDE) gradients.value_side.store_zeros(rows);
       continue;
@@ -92,6 +93,7 @@ DEVICE void produce(Inputs maps, const ScoreArrays& arrays, Gradients gradients,
     BlockCursor<Plan> block(tile, arrays.summary);
     NO_UNROLL for (bool is_first = true;; is_first = false, block.advance()) {
       const int head = block.query_head(rows), first = block.first_column(), live_end = tile.columns.live_end;
+      if (block.is_last()) tiles.claim_next();
       key_side_columns.load_block(maps.key_side_columns, rows.batch, head, first, live_end, scrubber);
       value_side_columns.load_block(maps.value_side_columns, rows.batch, head, first, live_end, scrubber);
       if (is_first) {

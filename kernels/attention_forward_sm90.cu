@@ -46,6 +46,7 @@ DEVICE void produce(const TensorMap& q, const TensorMap& k, const TensorMap& v, 
     const Tile tile = tiles.pop();
     const Rows rows = tile.rows;
     if (Plan::has_unseeing_rows && tile.columns.is_empty()) {
+      tiles.claim_next();
       store_unseen(results, rows);
       continue;
     }
@@ -57,7 +58,10 @@ DEVICE void produce(const TensorMap& q, const TensorMap& k, const TensorMap& v, 
     // Keys run one block ahead of values, as the consumers use them.
     NO_UNROLL for (bool is_last = false; !is_last;) {
       const int first_key = block.first_column();
-      if (!(is_last = block.is_last())) {
+      is_last = block.is_last();
+      if (is_last) {
+        tiles.claim_next();
+      } else {
         block.advance();
         keys.load(k, rows.batch, rows.head, block.first_column());
         bias.load(arrays.bias, rows, block);

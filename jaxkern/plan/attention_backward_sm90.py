@@ -65,8 +65,10 @@ class Sweep:
 
     @property
     def fits_registers(self) -> bool:
-        # The compiler works ahead on several modifiers at once, over more columns the more there are.
-        reserved = reserved_registers(self.tiling.problem)
+        problem = self.tiling.problem
+        # With no running softmax to keep, there is room for one light feature.
+        reserved = max(0, reserved_registers(problem) - (0 if problem.bias else 8))
+        # In a wider block, the compiler works further ahead on the modifiers.
         return self.live_values + max(reserved, reserved * self.tiling.columns // 64) <= _MAX_LIVE_VALUES
 
 
@@ -127,7 +129,7 @@ def candidate_sweeps(sweep: Sweep, target: Target) -> Iterator[Sweep]:
             break
         most_parts = min(_MAX_SPLIT_WAVES * target.sm_count // tiling.tiles, tiling.problem.queries // columns)
         for parts in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32):
-            if parts == 1 or (tiling.transposed and parts <= most_parts):
+            if tiling.suits_segments and (parts == 1 or (tiling.transposed and parts <= most_parts)):
                 yield replace(sweep, tiling=replace(tiling, parts=parts))
 
 

@@ -43,7 +43,7 @@ def candidate_tilings(problem: AttentionProblem) -> Iterator[Tiling]:
     for consumers, limit in _MAX_LIVE_VALUES.items():
         for keys in range(32, hopper.MAX_MMA_COLUMNS + 1, 16):
             tiling = Tiling(problem, problem.batch, consumers * MMA_ROWS, keys)
-            if _live_values(tiling) + reserved_registers(problem) <= limit:
+            if _live_values(tiling) + reserved_registers(problem) <= limit and tiling.suits_segments:
                 yield tiling
 
 

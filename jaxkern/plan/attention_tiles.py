@@ -17,6 +17,7 @@ from jaxkern.plan.target import Target
 
 COUNTER = Array((1,), "int32", 4)
 _TILE_OVERHEAD_COLUMNS = 90  # Opening a tile and storing its results take as long as so many columns.
+_LIKELY_SEGMENT_COLUMNS = 768  # Only the device knows. Packed documents are mostly short.
 _TICKET_BYTES = 48
 _MAX_LISTED_TILES = 1 << 15  # A longer table would slow lowering, and so many tiles balance themselves.
 
@@ -128,38 +129,46 @@ class Tiling:
         """A tile's time, in blocks."""
         seen = self.seen_by(range(first_row, first_row + self.rows), part)
         slack = seen.start % self.columns if self.on_grid and seen else 0
-        blocks = self.passes * ceil_div(len(seen) + slack, self.columns)
+        columns = len(seen) + slack
+        if self.problem.query_segments:
+            columns = min(columns, _LIKELY_SEGMENT_COLUMNS + self.rows)
+        blocks = self.passes * ceil_div(columns, self.columns)
         return blocks + _TILE_OVERHEAD_COLUMNS / self.columns
+
+    def _sample_costs(self) -> list[float]:
+        sample = self.first_rows[:: ceil_div(len(self.first_rows), 64)]
+        return [self.cost(row, part) for row in sample for part in range(self.parts)]
+
+    @property
+    def suits_segments(self) -> bool:
+        """Segments lie along the diagonal, where blocks that straddle a tile's edge would all be partial."""
+        return not self.problem.query_segments or self.rows % self.columns == 0
 
     def busiest_cta_cost(self, target: Target) -> float:
         """An estimate of the kernel's time, in blocks."""
-        sample = self.first_rows[:: ceil_div(len(self.first_rows), 64)]
-        costs = [self.cost(row, part) for row in sample for part in range(self.parts)]
+        costs = self._sample_costs()
         mean = sum(costs) / len(costs)
-        # The last wave is evened out only as far as there are short tiles to do it with.
-        return max(
-            max(costs),
-            mean * self.tiles / target.sm_count + min(costs) * (-self.tiles % target.sm_count) / target.sm_count,
-        )
+        idle_in_last_wave = -self.tiles % target.sm_count if self._costs_are_static else target.sm_count / 2
+        # That wave is evened out only as far as there are short tiles to do it with.
+        return max(*costs, (mean * self.tiles + min(costs) * idle_in_last_wave) / target.sm_count)
+
+    @property
+    def _costs_are_static(self) -> bool:
+        return not (any(self.problem.sequence_arrays) or self.problem.is_summarised)
 
     def order(self, target: Target, together: Callable[[int, int, int], Hashable] | None = None) -> Order:
         """Tiles for which `together(batch, head, first_row)` is equal go to one CTA, in a fixed order."""
         problem = self.problem
         ctas = min(self.tiles, target.sm_count)
-        streamed = self.passes * problem.queries if self.transposed else problem.keys
-        streamed_bytes = streamed * (problem.head_size + problem.value_size) * problem.key.itemsize
-        # A third of the L2: both halves hold what all SMs read, and the tiles' own rows pass through as well.
-        section = min(self.heads, max(1, target.l2_bytes // 3 // streamed_bytes) * (self.row_heads // problem.kv_heads))
-
-        costs_are_static = not (any(problem.sequence_arrays) or problem.is_summarised)
+        section = self._section(target)
         costs_differ_by_row = self.band != (None, None) or problem.is_summarised
-        needs_balance = self.tiles > ctas and (costs_differ_by_row or not costs_are_static)
+        needs_balance = self.tiles > ctas and (costs_differ_by_row or not self._costs_are_static)
         table = None
         if together:
             groups = self._groups(together)
             ctas = min(ctas, len(groups))
             table = deal(groups, ctas, end_mark=self.tiles)
-        elif needs_balance and costs_are_static and self.tiles <= _MAX_LISTED_TILES:
+        elif needs_balance and self._costs_are_static and self.tiles <= _MAX_LISTED_TILES:
             costs = [self.cost(row, part) for row in self.first_rows for part in range(self.parts)]
             table = balanced_table(costs, self.heads, section, ctas)
         counted = needs_balance and table is None
@@ -181,6 +190,17 @@ class Tiling:
         )
         return Order(ctas, table, counted, constants)
 
+    def _section(self, target: Target) -> int:
+        """How many heads' tiles are handed out together, longest first."""
+        problem, costs = self.problem, self._sample_costs()
+        streamed = self.passes * problem.queries if self.transposed else problem.keys
+        streamed_bytes = streamed * (problem.head_size + problem.value_size) * problem.key.itemsize
+        # A third of the L2: both halves hold what all SMs read, and the tiles' own rows pass through as well.
+        in_l2 = max(1, target.l2_bytes // 3 // streamed_bytes) * (self.row_heads // problem.kv_heads)
+        # But the last section must have enough other work to keep the SMs busy beside its longest tile.
+        cost_of_head = sum(costs) / len(costs) * self.tiles / self.heads
+        return min(self.heads, max(in_l2, math.ceil(target.sm_count / 2 * max(costs) / cost_of_head)))
+
     def _groups(self, together: Callable[[int, int, int], Hashable]) -> list[tuple[float, list[int]]]:
         """The cost and the tiles of each, the longest first."""
         costs = [self.cost(row) for row in self.first_rows]
@@ -192,7 +212,9 @@ class Tiling:
 
     def constants(self, order: Order, arena: Arena, live_values: int) -> dict[str, Constant]:
         problem, (before, after) = self.problem, self.band
-        producer_registers, consumer_registers = hopper.register_split(self.consumers, live_values)
+        producer_registers, consumer_registers = hopper.register_split(
+            self.consumers, live_values, busy_producer=self.on_grid or order.counted
+        )
         has_padding = (problem.query_lengths if self.transposed else problem.key_lengths) is not None
         return {
             "Element": Symbol(problem.query.dtype),

@@ -32,13 +32,13 @@ def mma_cycles(rows: int, columns: int, depth: int) -> float:
     return 2 * rows * columns * depth / FLOPS_PER_CYCLE
 
 
-def register_split(consumers: int, live_values: int) -> tuple[int, int]:
+def register_split(consumers: int, live_values: int, *, busy_producer: bool = False) -> tuple[int, int]:
     """Registers for each producer and each consumer thread, or zeros where the launch's own count will do."""
     if consumers == 1:
         return 0, 0
     if consumers == 3:
         return 32, 160
-    return (24, 240) if live_values >= 192 else (40, 232)
+    return (24, 240) if live_values >= 192 + busy_producer else (40, 232)
 
 
 def row_padding(array: Array) -> int:

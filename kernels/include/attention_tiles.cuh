@@ -175,24 +175,31 @@ class TileQueue {
   DEVICE TileQueue(int* order, const ScoreArrays& arrays)
       : order_(order), arrays_(arrays), position_(blockIdx.x), next_(Order::listed ? order[position_] : position_) {}
 
-  DEVICE bool is_empty() const { return next_ >= Order::tiles; }
+  // Once before each tile. A counter hands out those after the grid's first.
+  DEVICE bool is_empty() {
+    if constexpr (Order::counted) next_ = uniform(next_) + (position_ == Order::ctas ? Order::ctas : 0);
+    return next_ >= Order::tiles;
+  }
 
   DEVICE Tile pop() {
     const u32 index = next_;
-    position_ += Order::ctas;
-    if constexpr (Order::listed) {
-      next_ = order_[position_];
-    } else if constexpr (Order::counted) {
-      next_ = lane_index() == 0 ? Order::ctas + atomicAdd(order_, 1) : 0;
-    } else {
-      next_ = position_;
-    }
+    position_ = Order::counted ? Order::ctas : position_ + Order::ctas;
+    if constexpr (!Order::counted) next_ = Order::listed ? order_[position_] : position_;
     Tile tile = describe(index);
     if constexpr (Plan::Summary::present) {
       if (!tile.columns.is_empty()) BlockSummary<Plan>(arrays_.summary, tile.rows).trim(tile.columns);
     }
-    if constexpr (Order::counted) next_ = uniform(next_);
     return tile;
+  }
+
+  // Once for each tile, before its last loads, which hide the wait. Any earlier, and a CTA that is busy with a long
+  // tile would keep the next one from those that are free.
+  DEVICE void claim_next() {
+    if constexpr (Order::counted) {
+      asm volatile("{.reg .pred p; setp.eq.u32 p, %2, 0; @p atom.global.add.u32 %0, [%1], 1;}"
+                   : "+r"(next_)
+                   : "l"(order_), "r"(lane_index()));
+    }
   }
 
  private:
