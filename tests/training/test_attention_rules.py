@@ -220,5 +220,5 @@ def test_deterministic_is_inherited_and_part_of_jits_key(launches):
         with jaxkern.options(deterministic=False):
             attend().block_until_ready()
     assert [launch.request.deterministic for launch in launches] == [False, True, False]
-    with pytest.raises(TypeError, match="deterministic must be a bool, got 1"):
+    with pytest.raises(TypeError, match="deterministic must be a static bool, got 1"):
         jaxkern.options(deterministic=1)
