@@ -326,9 +326,8 @@ def test_every_training_step_runs_on_cuda_kernels_in_both_directions(step):
 
 def test_the_deterministic_contender_is_the_subject_and_asks_for_it_in_both_passes():
     case = CAUSAL_STEP.deterministic_case()
-    programs = (jax.make_jaxpr(each)(*input_types(case)) for each in case.jax_contenders.values())
-    asked = [[e.params["call"].policy.options.deterministic for e in p.eqns if "call" in e.params] for p in programs]
-    assert asked == [[True, True], [False, False]]
+    programs = (str(jax.make_jaxpr(each)(*input_types(case))) for each in case.jax_contenders.values())
+    assert [program.count("deterministic=True") for program in programs] == [2, 0]
 
 
 def test_the_memory_figure_exposes_quadratic_growth(monkeypatch):
