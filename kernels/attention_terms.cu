@@ -1,5 +1,5 @@
-// The two terms that the backward pass needs of each query: its residual in base 2, and D = dO . O - d_residual.
-// They are stored as `[batch, head, query]`, so that a block of queries is contiguous.
+// The two terms that the backward pass needs of each query: its residual as a softmax shift, and D = dO . O -
+// d_residual. They are stored as `[batch, head, query]`, so that a block of queries is contiguous.
 #include "base.cuh"
 #include "plan.cuh"
 
@@ -43,7 +43,10 @@ extern "C" __global__ void __launch_bounds__(Plan::threads)
   }
   if (Plan::has_d_residual) d -= d_residual[query_index<Plan::d_residual_batch>(batch, query, head)];
 
-  // A query that saw no key gets weights of exp(-inf), and its cotangents, which may be NaN, go no further.
-  const float2 pair = log_total == minus_infinity() ? float2{-minus_infinity(), 0} : float2{log_total * LOG2_E, d};
+  // A query that saw no key gets weights of exp(-inf), and its cotangents, which may be NaN, go no further. So does one
+  // whose bias has swallowed the log of its sum: its weights could be rebuilt only as many times too large.
+  constexpr float UNRESOLVED = 1 << 24;
+  const bool is_dropped = log_total == minus_infinity() || (Plan::has_bias && log_total < -UNRESOLVED);
+  const float2 pair = is_dropped ? float2{-minus_infinity(), 0} : float2{log_total * Plan::shift_per_log, d};
   if (lane == 0) terms[(i64(batch) * Plan::heads + head) * Plan::queries + query] = pair;
 }
