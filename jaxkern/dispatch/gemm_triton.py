@@ -12,6 +12,8 @@ from jaxkern.plan.triton_launch import ELEMENT_TYPES
 
 
 def decide_triton(problem: GemmProblem, target: Target, request: Request) -> Verdict:
+    if problem.ragged or problem.gate or problem.has_fp8:
+        return Declined("takes no groups, gate or fp8")
     if declined := check_triton(target, problem.a.dtype, problem.algorithm):
         return declined
     for name, array in (("result", problem.out), ("bias", problem.bias), ("residual", problem.residual)):

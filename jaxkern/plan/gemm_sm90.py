@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 from jaxkern.plan import hopper
 from jaxkern.plan.arena import Arena
@@ -117,7 +118,10 @@ def fold_batch(problem: GemmProblem) -> GemmProblem:
 
     if (
         problem.transpose_a
-        or math.prod(problem.b.shape[:-2]) > 1
+        or problem.ragged
+        or any(x and math.prod(x.shape[:-2]) > 1 for x in (problem.b, problem.gate, problem.b_scales))
+        or (problem.gate_scales and math.prod(problem.gate_scales.shape[:-2]) > 1)
+        or (problem.a_scales and problem.a_scales.shape[:-1] != rows)
         or problem.a.shape[:-1] != rows
         or (problem.bias and not is_shared(problem.bias))  # The kernel reads one bias for all rows of a matrix.
         or (problem.residual and not (is_shared(problem.residual) or problem.residual.shape[:-1] == rows))
@@ -128,14 +132,9 @@ def fold_batch(problem: GemmProblem) -> GemmProblem:
     def matrix(array: Array) -> Array:
         return replace(array, shape=(math.prod(array.shape[:-1]), array.shape[-1]))
 
-    return replace(
-        problem,
-        a=matrix(problem.a),
-        b=matrix(problem.b),
-        bias=problem.bias and matrix(problem.bias),
-        residual=problem.residual and matrix(problem.residual),
-        out=matrix(problem.out),
-    )
+    matrices: dict[str, Any] = {name: matrix(array) for name, array in problem.operands.items()}
+    a_block = problem.a_block and (1, problem.a_block[1])
+    return replace(problem, **matrices, a_block=a_block, out=matrix(problem.out))
 
 
 def raster(problem: GemmProblem, tile: GemmTile) -> tuple[int, int]:

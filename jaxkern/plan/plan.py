@@ -52,13 +52,42 @@ class Reduction:
 
 
 @dataclass(frozen=True)
+class Dequantize:
+    """Converts an operand to `dtype`, after multiplying it by its `scales`, which are then no longer an operand."""
+
+    operand: int
+    dtype: str
+    scales: int | None = None
+    block: tuple[int, int] | None = None
+
+
+@dataclass(frozen=True)
+class Transpose:
+    """Exchanges an operand's last two axes."""
+
+    operand: int
+
+
+@dataclass(frozen=True)
+class PadRows:
+    """Appends zeros along an operand's last axis but one."""
+
+    operand: int
+    rows: int
+
+
+Rewrite: TypeAlias = Dequantize | Transpose | PadRows
+
+
+@dataclass(frozen=True)
 class Plan:
     """One custom call. Its buffers are numbered in this order: the operands, `tables`, `results`, `scratch`.
 
     A table is a constant int32 array, or a summary. `arenas` has one entry for each launch.
 
-    XLA does a little work around the call. `paddings` gives, by operand, the zeros that it appends to the last axis.
-    It replaces the boolean operand `packed` by words of bits. It finishes the results that have `reductions`.
+    XLA does a little work around the call. It applies the `rewrites` in order, and all else numbers the operands that
+    they leave. `paddings` gives, by operand, the zeros that it appends to the last axis. It replaces the boolean
+    operand `packed` by words of bits. It finishes the results that have `reductions`.
     """
 
     summary: str
@@ -70,6 +99,7 @@ class Plan:
     paddings: Mapping[int, int] = field(default_factory=dict)
     packed: int | None = None
     reductions: Mapping[int, Reduction] = field(default_factory=dict)
+    rewrites: tuple[Rewrite, ...] = ()
 
     @property
     def launches(self) -> tuple[Launch, ...]:

@@ -14,6 +14,7 @@ from jaxkern.plan.launch import Kernel, Launch, Step
 from jaxkern.plan.plan import BlockSummary, KeySpans, Plan, Reduction, Table
 from jaxkern.runtime import attributes, device, launcher
 from jaxkern.runtime.mask_tables import find_key_spans, pack_bits, summarise
+from jaxkern.runtime.rewrites import rewrite
 
 
 @functools.lru_cache(maxsize=1024)
@@ -53,7 +54,7 @@ def _table(table: Table, operands: Sequence[jax.Array]) -> ArrayLike:
 
 def run_plan(plan: Plan, *operands: jax.Array, interpret: bool = False) -> Sequence[jax.Array]:
     """Compiles the plan's kernels, unless they are cached, and calls the launcher with them. Or interprets them."""
-    inputs = list(operands)
+    inputs = rewrite(operands, plan.rewrites)
     for index, padding in plan.paddings.items():
         inputs[index] = jnp.pad(inputs[index], [*[(0, 0)] * (inputs[index].ndim - 1), (0, padding)])
     if plan.packed is not None:

@@ -1,0 +1,46 @@
+"""The rules of Hopper's persistent GEMM, one for each of its forms."""
+
+from jaxkern.dispatch.hopper import check_hopper
+from jaxkern.dispatch.rules import Request, Verdict
+from jaxkern.plan.gemm_cost import best_tiles
+from jaxkern.plan.gemm_sm90 import GemmTile, cluster_tiles, fold_batch, plan_gemm
+from jaxkern.plan.hopper import FLOAT_TYPES
+from jaxkern.plan.plan import Declined
+from jaxkern.plan.problem import MAX_AXIS, GemmProblem
+from jaxkern.plan.target import Target
+
+
+def check_support(problem: GemmProblem, target: Target) -> Declined | None:
+    if problem.ragged or problem.gate or problem.has_fp8:
+        return Declined("takes no groups, gate or fp8")
+    if declined := check_hopper(target, problem.a.dtype, problem.algorithm):
+        return declined
+    for name, array in (("result", problem.out), ("bias", problem.bias), ("residual", problem.residual)):
+        if array and array.dtype not in FLOAT_TYPES:
+            return Declined(f"takes a {name} of {', '.join(FLOAT_TYPES)}, not {array.dtype}")
+    if (tiles := cluster_tiles(fold_batch(problem), GemmTile(64, 64))) > MAX_AXIS:
+        return Declined(f"counts tiles in 32 bits, and there could be {tiles}")
+    return None
+
+
+def dense_tiles(problem: GemmProblem, target: Target, request: Request) -> dict[str, GemmTile]:
+    """Fastest first. How k is split depends on m, so under `batch_invariant` it never is."""
+    tiles = best_tiles(problem, target)
+    return {form: tile for form, tile in tiles.items() if tile.parts == 1 or not request.batch_invariant}
+
+
+def decide_dense(problem: GemmProblem, target: Target, request: Request, *, form: str) -> Verdict:
+    """Takes the problem if this form's best tile is the fastest of all."""
+    if declined := check_support(problem, target):
+        return declined
+    folded = fold_batch(problem)
+    if min(folded.m, folded.n) == 1 and not request.insists_on_kernel:
+        return Declined("XLA is faster for a matrix times a vector, which would fill one row of a tile")
+    if form == "split_k" and request.batch_invariant:
+        return Declined("batch_invariant forbids splitting k, since the order of a row's sum would depend on m")
+    tiles = dense_tiles(problem, target, request)
+    if form not in tiles:
+        return Declined("k is too short to split, or the tiles already fill the SMs")
+    if (fastest := next(iter(tiles.values()))) != tiles[form]:
+        return Declined(f"its best is {tiles[form]}, but {fastest} is estimated faster")
+    return plan_gemm(problem, target, fastest)
