@@ -9,16 +9,22 @@ from jaxkern.plan.conversion import Conversion
 from jaxkern.plan.launch import Constant, Constants, Kernel, Symbol
 
 _FOLDER = Path(__file__).parent
-_PTX_TYPES = {"bfloat16": "bf16", "float16": "f16"}
+_PTX_TYPES = {"bfloat16": "k16.f32.bf16.bf16", "float16": "k16.f32.f16.f16"}
+_FP8_FORMATS = {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
+_FP8_PTX_TYPES = {
+    f"Fp8<{a}, {b}>": f"k32.f32.{_FP8_FORMATS[a]}.{_FP8_FORMATS[b]}" for a in _FP8_FORMATS for b in _FP8_FORMATS
+}
 
 
 def translation_unit(kernel: Kernel) -> tuple[str, Mapping[str, str]]:
     """The kernel's source, and its headers by name."""
     preamble = ['#include "conversion.cuh"', f"#define KERNEL_NAME {kernel.name}"]
+    named = [value.name for _, value in kernel.constants.entries if isinstance(value, Symbol)]
+    elements = [*_PTX_TYPES, *(element for element in _FP8_PTX_TYPES if element in named)]
     generated = {
         "plan.cuh": "\n".join([*preamble, *_declare("Plan", kernel.constants), ""]),
         "wgmma_instructions.cuh": "".join(
-            _wgmma_instruction(element, columns) for element in _PTX_TYPES for columns in sorted(set(kernel.mma_widths))
+            _wgmma_instruction(element, columns) for element in elements for columns in sorted(set(kernel.mma_widths))
         ),
     }
     return (_FOLDER / kernel.source).read_text(), {**_headers(), **generated}
@@ -53,19 +59,19 @@ def _declare(name: str, value: Constant) -> Iterator[str]:
 def _wgmma_instruction(element: str, columns: int) -> str:
     """One product's forms: A by descriptor, the same without reading the accumulator, and A in four registers."""
     count = columns // 2
-    ptx_type = _PTX_TYPES[element]
+    ptx_types = (_PTX_TYPES | _FP8_PTX_TYPES)[element]
     accumulator = ", ".join(f"%{i}" for i in range(count))
     outputs = ", ".join(f'"+f"(d[{i}])' for i in range(count))
     accumulate, high, b_base, b_offset, transpose_b, *a = (f"%{count + i}" for i in range(9))
 
     def form(name: str, a_parameter: str, a_inputs: str, outputs: str, *, a_in_registers: bool = False) -> str:
+        transposes = ([] if a_in_registers else [a[2]]) + [transpose_b] if element in _PTX_TYPES else []
+        operands = [f"{{{', '.join(a)}}}" if a_in_registers else "a", "b", "accumulate", "1", "1", *transposes]
         lines = [
             f".reg .pred accumulate; setp.ne.b32 accumulate, {accumulate}, 0; .reg .b32 low; .reg .b64 a, b;",
             f"add.u32 low, {b_base}, {b_offset}; mov.b64 b, {{low, {high}}};",
             "" if a_in_registers else f"add.u32 low, {a[0]}, {a[1]}; mov.b64 a, {{low, {high}}};",
-            f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{ptx_type}.{ptx_type} {{{accumulator}}},",
-            f"{{{', '.join(a)}}}, b, accumulate, 1, 1," if a_in_registers else f"a, b, accumulate, 1, 1, {a[2]},",
-            f"{transpose_b};",
+            f"wgmma.mma_async.sync.aligned.m64n{columns}{ptx_types} {{{accumulator}}}, {', '.join(operands)};",
         ]
         return f"""
   template <{"" if a_in_registers else "int TRANSPOSE_A, "}int TRANSPOSE_B>

@@ -4,8 +4,8 @@ from jaxkern.dispatch.gemm_sm90 import check_support, dense_tiles
 from jaxkern.dispatch.rules import Request, Verdict
 from jaxkern.plan import gemm_skinny_cost
 from jaxkern.plan.gemm_cost import dram_cycles, estimate_cycles
+from jaxkern.plan.gemm_operands import fold_batch
 from jaxkern.plan.gemm_skinny_sm90 import MAX_COLUMNS, MAX_ROWS, plan_skinny
-from jaxkern.plan.gemm_sm90 import fold_batch
 from jaxkern.plan.hopper import row_padding
 from jaxkern.plan.plan import Declined
 from jaxkern.plan.problem import GemmProblem

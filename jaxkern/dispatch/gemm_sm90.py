@@ -3,7 +3,8 @@
 from jaxkern.dispatch.hopper import check_hopper
 from jaxkern.dispatch.rules import Request, Verdict
 from jaxkern.plan.gemm_cost import best_tiles
-from jaxkern.plan.gemm_sm90 import GemmTile, cluster_tiles, fold_batch, plan_gemm
+from jaxkern.plan.gemm_operands import fold_batch
+from jaxkern.plan.gemm_sm90 import GemmTile, cluster_tiles, plan_gemm
 from jaxkern.plan.hopper import FLOAT_TYPES
 from jaxkern.plan.plan import Declined
 from jaxkern.plan.problem import MAX_AXIS, GemmProblem

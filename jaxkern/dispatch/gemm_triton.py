@@ -2,7 +2,7 @@
 
 from jaxkern.dispatch.rules import Request, Verdict
 from jaxkern.dispatch.triton_support import check_triton
-from jaxkern.plan.gemm_sm90 import fold_batch
+from jaxkern.plan.gemm_operands import fold_batch
 from jaxkern.plan.gemm_triton import count_tiles, plan_gemm
 from jaxkern.plan.gemm_triton_cost import best_tile
 from jaxkern.plan.plan import Declined

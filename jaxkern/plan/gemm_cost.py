@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 
 from jaxkern.plan import hopper
 from jaxkern.plan.arithmetic import ceil_div, round_up
+from jaxkern.plan.gemm_operands import fold_batch
 from jaxkern.plan.gemm_sm90 import (
     CONSUMERS,
     MAX_STAGES,
@@ -18,7 +19,6 @@ from jaxkern.plan.gemm_sm90 import (
     GemmTile,
     cluster_tiles,
     defers_store,
-    fold_batch,
     operands,
     stages_residual,
     steps,

@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from jaxkern.plan import hopper
 from jaxkern.plan.arithmetic import ceil_div, round_up
 from jaxkern.plan.gemm_cost import dram_cycles, slowest
+from jaxkern.plan.gemm_operands import fold_batch
 from jaxkern.plan.gemm_skinny_sm90 import (
     MAX_COLUMNS,
     PIECE_ROWS,
@@ -23,7 +24,6 @@ from jaxkern.plan.gemm_skinny_sm90 import (
     overhang_bytes,
     tile_counts,
 )
-from jaxkern.plan.gemm_sm90 import fold_batch
 from jaxkern.plan.hopper import MMA_ROWS, PANEL_COLUMNS, PANEL_ROW_BYTES
 from jaxkern.plan.problem import GemmProblem
 from jaxkern.plan.target import Target

@@ -7,7 +7,7 @@ from jaxkern.plan import hopper
 from jaxkern.plan.arena import Arena, Region
 from jaxkern.plan.arithmetic import ceil_div, round_up
 from jaxkern.plan.conversion import convert
-from jaxkern.plan.gemm_sm90 import Operand, declare_buffers, finish_plan, fold_batch
+from jaxkern.plan.gemm_operands import Operand, declare_buffers, finish_plan, fold_batch
 from jaxkern.plan.hopper import BARRIER_BYTES, MMA_ROWS, PANEL_ROW_BYTES, WARP_ROWS, WARPGROUP_THREADS
 from jaxkern.plan.launch import Constants, Kernel, Launch, Symbol
 from jaxkern.plan.layout import LANES, blocked, mma_accumulator
@@ -113,7 +113,8 @@ def plan_skinny(original: GemmProblem, target: Target, tile: SkinnyTile) -> Plan
         return Declined(f"counts CTAs in 32 bits, and there would be {ctas}")
 
     builder = PlanBuilder()
-    a, b, epilogue = declare_buffers(builder, original, problem)
+    buffers, epilogue = declare_buffers(builder, original, problem)
+    a, b = buffers["a"], buffers["b"]
     a_layout, b_layout = operands(problem, tile)
     data, barriers = (arena.offset(name) if tile.parts > 1 else 0 for name in ("parts", "parts full"))
     # A piece is multiplied as 16 columns by 8 rows. Each thread stores four neighbours in one row.
@@ -144,4 +145,4 @@ def plan_skinny(original: GemmProblem, target: Target, tile: SkinnyTile) -> Plan
     name = "_".join(["jaxkern_gemm_sm90", shape, f"skinny_{tile.rows}x{tile.columns}", *problem.epilogue])
     kernel = Kernel(name, "gemm_skinny_sm90.cu", hopper.ARCH, constants, mma_widths=(tile.rows,))
     builder.launch(Launch(kernel, (ctas, 1, 1), tile.threads, arena.size, parameters, tile.parts), arena)
-    return finish_plan(builder, str(tile), a, b, is_folded=problem.m != original.m)
+    return finish_plan(builder, str(tile), buffers, is_folded=problem.m != original.m)

@@ -1,17 +1,17 @@
 """Turns a product and a choice of tile into a launch of `gemm_sm90.cu`."""
 
 import math
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 from jaxkern.plan import hopper
 from jaxkern.plan.arena import Arena
 from jaxkern.plan.arithmetic import ceil_div
+from jaxkern.plan.gemm_operands import Operand, declare_buffers, finish_plan, fold_batch
 from jaxkern.plan.hopper import MMA_ROWS, PANEL_COLUMNS, PANEL_ROW_BYTES, WARP_ROWS, row_padding
 from jaxkern.plan.launch import Constant, Constants, Kernel, Launch, Symbol, TensorMap
 from jaxkern.plan.order import even_grid, raster_band
 from jaxkern.plan.plan import Buffer, Declined, Plan, PlanBuilder, overflow
-from jaxkern.plan.problem import MAX_AXIS, Array, GemmProblem, broadcast_terms
+from jaxkern.plan.problem import GemmProblem, broadcast_terms
 from jaxkern.plan.sum_parts import Epilogue, parts_array, sum_parts
 from jaxkern.plan.target import Target
 
@@ -65,76 +65,6 @@ class GemmSchedule:
 
     band: int
     ctas: int
-
-
-@dataclass(frozen=True)
-class Operand:
-    """How one step of A or B lies in a stage, and the boxes that the CTAs sharing it load in equal parts."""
-
-    k_major: bool
-    extent: int
-    sharers: int = 1
-    depth: int = STEP_DEPTH
-    read_once: bool = False
-
-    @property
-    def panels(self) -> int:
-        return ceil_div(self.depth if self.k_major else self.extent, PANEL_COLUMNS)
-
-    @property
-    def panel_rows(self) -> int:
-        return self.extent if self.k_major else self.depth
-
-    @property
-    def box_rows(self) -> int:
-        return self.panel_rows // self.sharers if self.panels % self.sharers else self.panel_rows
-
-    @property
-    def bytes(self) -> int:
-        return self.panels * self.panel_rows * PANEL_ROW_BYTES
-
-    def tensor_map(self, buffer: Buffer) -> TensorMap:
-        return hopper.dense_map(buffer, (self.box_rows, PANEL_COLUMNS), row_padding(buffer.array))
-
-    def constants(self, offset: int, batch: tuple[int, ...]) -> Constants:
-        return Constants.of(
-            offset=offset,
-            k_major=self.k_major,
-            panel_rows=self.panel_rows,
-            box_rows=self.box_rows,
-            boxes=self.panels * self.panel_rows // self.box_rows,
-            sharers=self.sharers,
-            read_once=self.read_once,
-            batch=batch,
-        )
-
-
-def fold_batch(problem: GemmProblem) -> GemmProblem:
-    """Treats a batch that shares B as further rows, so that short matrices fill whole tiles."""
-    rows = problem.out.shape[:-1]
-
-    def is_shared(array: Array) -> bool:
-        return math.prod(array.shape[:-1]) == 1
-
-    if (
-        problem.transpose_a
-        or problem.ragged
-        or any(x and math.prod(x.shape[:-2]) > 1 for x in (problem.b, problem.gate, problem.b_scales))
-        or (problem.gate_scales and math.prod(problem.gate_scales.shape[:-2]) > 1)
-        or (problem.a_scales and problem.a_scales.shape[:-1] != rows)
-        or problem.a.shape[:-1] != rows
-        or (problem.bias and not is_shared(problem.bias))  # The kernel reads one bias for all rows of a matrix.
-        or (problem.residual and not (is_shared(problem.residual) or problem.residual.shape[:-1] == rows))
-        or math.prod(rows) > MAX_AXIS
-    ):
-        return problem
-
-    def matrix(array: Array) -> Array:
-        return replace(array, shape=(math.prod(array.shape[:-1]), array.shape[-1]))
-
-    matrices: dict[str, Any] = {name: matrix(array) for name, array in problem.operands.items()}
-    a_block = problem.a_block and (1, problem.a_block[1])
-    return replace(problem, **matrices, a_block=a_block, out=matrix(problem.out))
 
 
 def raster(problem: GemmProblem, tile: GemmTile) -> tuple[int, int]:
@@ -216,26 +146,6 @@ def _name(problem: GemmProblem, tile: GemmTile) -> str:
     return "_".join(["jaxkern_gemm_sm90", shape, form, *problem.epilogue])
 
 
-def declare_buffers(
-    builder: PlanBuilder, original: GemmProblem, folded: GemmProblem
-) -> tuple[Buffer, Buffer, Epilogue]:
-    """A and B, and the epilogue with its own operands and results."""
-    a, b = builder.operand(folded.a), builder.operand(folded.b)
-    bias, residual = map(builder.optional_operand, (folded.bias, folded.residual))
-    out = builder.result(original.out).viewed_as(folded.out.shape)
-    preactivation = builder.result(original.out).viewed_as(folded.out.shape) if folded.return_preactivation else None
-    return a, b, Epilogue(out, preactivation, bias, residual, folded.activation)
-
-
-def finish_plan(builder: PlanBuilder, summary: str, a: Buffer, b: Buffer, *, is_folded: bool) -> Plan:
-    """Has XLA pad the operands whose rows TMA cannot address."""
-    summary += ", the batch as further rows" * is_folded
-    for name, buffer in (("a", a), ("b", b)):
-        builder.pad(buffer, row_padding(buffer.array))
-        summary += f", rows of {name} padded by a copy" if row_padding(buffer.array) else ""
-    return builder.build(summary)
-
-
 def plan_gemm(
     original: GemmProblem, target: Target, tile: GemmTile, schedule: GemmSchedule | None = None
 ) -> Plan | Declined:
@@ -246,7 +156,8 @@ def plan_gemm(
     schedule = schedule or default_schedule(problem, target, tile)
 
     builder = PlanBuilder()
-    a, b, final = declare_buffers(builder, original, problem)
+    buffers, final = declare_buffers(builder, original, problem)
+    a, b = buffers["a"], buffers["b"]
     epilogue = final
     if tile.parts > 1:
         epilogue = Epilogue(builder.scratch(parts_array(tile.parts, problem.out)))
@@ -279,7 +190,7 @@ def plan_gemm(
         builder.launch(sum_parts(epilogue.out, final))
 
     summary = f"{tile}, {ring.stages} stages, bands of {schedule.band} tile rows"
-    return finish_plan(builder, summary, a, b, is_folded=problem.m != original.m)
+    return finish_plan(builder, summary, buffers, is_folded=problem.m != original.m)
 
 
 def _tile_constants(problem: GemmProblem, tile: GemmTile, schedule: GemmSchedule) -> dict[str, Constant]:

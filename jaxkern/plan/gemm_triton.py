@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from jaxkern.plan.arithmetic import ceil_div
-from jaxkern.plan.gemm_sm90 import fold_batch
+from jaxkern.plan.gemm_operands import fold_batch
 from jaxkern.plan.hopper import row_padding
 from jaxkern.plan.launch import Constants, Launch, Symbol
 from jaxkern.plan.order import even_grid, raster_band

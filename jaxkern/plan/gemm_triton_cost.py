@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from jaxkern.plan.arithmetic import ceil_div, round_up
-from jaxkern.plan.gemm_sm90 import fold_batch
+from jaxkern.plan.gemm_operands import fold_batch
 from jaxkern.plan.gemm_triton import (
     TritonTile,
     copied_operands,

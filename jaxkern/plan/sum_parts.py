@@ -21,6 +21,7 @@ class Epilogue:
     bias: Buffer | None = None
     residual: Buffer | None = None
     activation: str | None = None
+    gate_preactivation: Buffer | None = None
 
     def constants(self) -> dict[str, Constant]:
         *_, m, n = self.out.array.shape

@@ -18,6 +18,12 @@ struct bfloat16 {
 struct float16 {
   u16 bits;
 };
+struct float8_e4m3fn {
+  u8 bits;
+};
+struct float8_e5m2 {
+  u8 bits;
+};
 using float32 = float;
 
 template <class A, class B>

@@ -9,7 +9,7 @@ DEVICE void load_operand(const TensorMap& map, const Operands& ring, u32 batch, 
   constexpr u32 BOXES_PER_PANEL = Layout::panel_rows / Layout::box_rows;
   UNROLL for (u32 round = 0; round < Layout::boxes; round += Layout::sharers) {
     const u32 box = round + rank % Layout::sharers;
-    const u32 row = box % BOXES_PER_PANEL * Layout::box_rows, column = box / BOXES_PER_PANEL * PANEL_COLUMNS;
+    const u32 row = box % BOXES_PER_PANEL * Layout::box_rows, column = box / BOXES_PER_PANEL * Layout::panel_columns;
     const Corner3 at = {int((Layout::k_major ? depth : first) + column), int((Layout::k_major ? first : depth) + row),
                         int(broadcast_index(batch, typename Layout::batch{}))};
     const u32 to = ring.data() + Layout::offset + box * Layout::box_rows * PANEL_ROW_BYTES;

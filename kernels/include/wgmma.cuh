@@ -88,6 +88,11 @@ class SharedOperand {
   u32 low_;
 };
 
+// Stands for the element type of a product of two fp8 operands, which must both be K-major. Its depths count pairs of
+// bytes, so a panel is 64 deep whatever it holds.
+template <class A, class B>
+struct Fp8;
+
 namespace wgmma {
 
 // The instruction names every register of its accumulator, so each width's wrappers are generated.

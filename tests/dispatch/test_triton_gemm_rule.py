@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxkern.plan.gemm_sm90 import fold_batch
+from jaxkern.plan.gemm_operands import fold_batch
 from jaxkern.plan.gemm_triton import part_steps
 from jaxkern.plan.gemm_triton_cost import best_tile
 from jaxkern.plan.target import NAMED_TARGETS, Target

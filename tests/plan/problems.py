@@ -21,6 +21,7 @@ RULES = {
     AttentionBackwardProblem: ATTENTION_BACKWARD_RULES,
 }
 _ITEMSIZES = {"int8": 1, "bfloat16": 2, "float16": 2, "float32": 4, "int32": 4, "float64": 8}
+_ITEMSIZES |= dict.fromkeys(("float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu"), 1)
 
 
 def array(*shape, dtype="bfloat16"):

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxkern.plan.gemm_sm90 import fold_batch
+from jaxkern.plan.gemm_operands import fold_batch
 from jaxkern.plan.problem import broadcast_terms
 from tests import oracle
 from tests.plan.problems import array, gemm
