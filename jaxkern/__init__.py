@@ -9,17 +9,21 @@ from jaxkern.ops.merge import merge_attention
 from jaxkern.ops.options import options
 from jaxkern.ops.paged import Paged
 from jaxkern.ops.primitive import saveable
+from jaxkern.ops.quantize import quantize
 from jaxkern.ops.ring import ring_attention
+from jaxkern.ops.scaled import Scaled
 from jaxkern.runtime import launcher as _runtime_launcher
 
 __all__ = [
     "Paged",
+    "Scaled",
     "attention",
     "dot_general",
     "explain",
     "gemm",
     "merge_attention",
     "options",
+    "quantize",
     "ring_attention",
     "saveable",
 ]

@@ -80,12 +80,14 @@ def test_importing_touches_no_gpu_and_loads_no_compiler(tmp_path):
 def test_the_public_names():
     names = {
         "Paged",
+        "Scaled",
         "attention",
         "dot_general",
         "explain",
         "gemm",
         "merge_attention",
         "options",
+        "quantize",
         "ring_attention",
         "saveable",
     }
