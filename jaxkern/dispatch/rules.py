@@ -27,6 +27,7 @@ class Request:
     strict: bool = False
     deterministic: bool = False
     batch_invariant: bool = False
+    experimental: bool = False
 
     @property
     def insists_on_kernel(self) -> bool:

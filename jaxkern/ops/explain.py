@@ -17,6 +17,7 @@ from jaxkern.ops.shard_probe import ShardProbe, is_on_automatic_mesh
 from jaxkern.plan.arena import Arena
 from jaxkern.plan.launch import Launch
 from jaxkern.plan.target import Target
+from jaxkern.plan.tensor_memory import TensorMemory
 from jaxkern.runtime.device import default_platform, target_for
 
 
@@ -31,6 +32,7 @@ class KernelReport:
     grid: tuple[int, int, int]
     _launch: Launch = field(repr=False)
     _arena: Arena = field(repr=False)
+    _tensor_memory: TensorMemory | None = field(repr=False)
 
     @property
     def shared_bytes(self) -> int:
@@ -38,7 +40,9 @@ class KernelReport:
 
     @property
     def tmem_columns(self) -> int:
-        return compile_kernel(self._launch.kernel).resources["tmem_columns"] if self._launch.kernel.triton else 0
+        if self._launch.kernel.triton:
+            return int(compile_kernel(self._launch.kernel).resources["tmem_columns"])
+        return self._tensor_memory.columns if self._tensor_memory else 0
 
     @property
     def ptx(self) -> str:
@@ -51,6 +55,8 @@ class KernelReport:
     def __str__(self) -> str:
         shape = f"grid {' x '.join(map(str, self.grid))}, {self._launch.threads} threads, shared memory:"
         memory = f" {self.shared_bytes} bytes, laid out by Triton" if self._launch.kernel.triton else f"\n{self._arena}"
+        if self._tensor_memory:
+            memory += f"\ntensor memory:\n{self._tensor_memory}"
         return f"{self.name}\n{textwrap.indent(shape + memory, '  ')}"
 
 
@@ -147,9 +153,13 @@ def _report(operation: Operation[Any], avals: Sequence[Any], call: Call) -> Call
     target = _target(call)
     decision = operation.confirm(operation.decide(avals, call, target), call)
     plan = decision.plan
-    kernels = tuple(
-        KernelReport(launch.kernel.name, launch.grid, launch, arena)
-        for launch, arena in (zip(plan.launches, plan.arenas, strict=True) if plan else ())
+    kernels = (
+        tuple(
+            KernelReport(launch.kernel.name, launch.grid, launch, plan.arenas[number], plan.tensor_memories.get(number))
+            for number, launch in enumerate(plan.launches)
+        )
+        if plan
+        else ()
     )
     problem, summary = str(operation.problem(avals, call)), plan.summary if plan else ""
     return CallReport(

@@ -18,6 +18,7 @@ class Options:
     strict: bool = False
     deterministic: bool = False
     batch_invariant: bool = False
+    experimental: bool = False
 
 
 class _Default(enum.Enum):
@@ -56,6 +57,7 @@ def options(
     strict: bool | _Default = _Default.INHERITED,
     deterministic: bool | _Default = _Default.INHERITED,
     batch_invariant: bool | _Default = _Default.INHERITED,
+    experimental: bool | _Default = _Default.INHERITED,
 ) -> contextlib.AbstractContextManager[None]:
     """Sets options for a `with` block. They are part of `jax.jit`'s cache key, and private to the thread.
 
@@ -69,9 +71,16 @@ def options(
         deterministic: The same inputs give the same bits on every run, in results and in gradients.
         batch_invariant: As `deterministic`, and also the bits of a row of `gemm`, or of a sequence of `attention`, do
             not depend on the size of the batch, on its place there or on the others.
+        experimental: Admits CUDA C++ kernels that have never run on their architecture. Those are the GEMMs for
+            Blackwell. Run `python -m jaxkern check` on the GPU before trusting them.
     """
     if target not in (_Default.INHERITED, None, *NAMED_TARGETS):
         raise ValueError(f"target must be None or one of {', '.join(map(repr, NAMED_TARGETS))}, got {target!r}")
-    flags = {"strict": strict, "deterministic": deterministic, "batch_invariant": batch_invariant}
+    flags = {
+        "strict": strict,
+        "deterministic": deterministic,
+        "batch_invariant": batch_invariant,
+        "experimental": experimental,
+    }
     changes: dict[str, Any] = {name: as_flag(name, x) for name, x in flags.items() if x is not _Default.INHERITED}
     return _Block(changes if target is _Default.INHERITED else changes | {"target": target})

@@ -183,7 +183,7 @@ class Operation(Generic[P]):
     def decide(self, avals: Sequence[Any], call: Call, target: Target) -> Decision:
         implementation, options = "xla" if self._always_xla else call.policy.implementation, call.policy.options
         deterministic = options.deterministic or options.batch_invariant
-        request = Request(implementation, options.strict, deterministic, options.batch_invariant)
+        request = Request(implementation, options.strict, deterministic, options.batch_invariant, options.experimental)
         if implementation == "triton" and not target.is_cuda:
             target = INTERPRETER
         return self._rules.choose(self.problem(avals, call), target, request)

@@ -7,6 +7,7 @@ from typing import TypeAlias
 from jaxkern.plan.arena import Arena
 from jaxkern.plan.launch import Clear, Launch, Step
 from jaxkern.plan.problem import Array
+from jaxkern.plan.tensor_memory import TensorMemory
 
 MASK_WORD_BITS = 16
 
@@ -83,7 +84,8 @@ Rewrite: TypeAlias = Dequantize | Transpose | PadRows
 class Plan:
     """One custom call. Its buffers are numbered in this order: the operands, `tables`, `results`, `scratch`.
 
-    A table is a constant int32 array, or a summary. `arenas` has one entry for each launch.
+    A table is a constant int32 array, or a summary. `arenas` has one entry for each launch, and
+    `tensor_memories` one for each that has any, by its place among the launches.
 
     XLA does a little work around the call. It applies the `rewrites` in order, and all else numbers the operands that
     they leave. `paddings` gives, by operand, the zeros that it appends to the last axis. It replaces the boolean
@@ -100,6 +102,7 @@ class Plan:
     packed: int | None = None
     reductions: Mapping[int, Reduction] = field(default_factory=dict)
     rewrites: tuple[Rewrite, ...] = ()
+    tensor_memories: Mapping[int, TensorMemory] = field(default_factory=dict)
 
     @property
     def launches(self) -> tuple[Launch, ...]:
@@ -138,6 +141,7 @@ class PlanBuilder:
         self._scratch: list[Array] = []
         self._steps: list[Step] = []
         self._arenas: list[Arena] = []
+        self._tensor_memories: dict[int, TensorMemory] = {}
         self._paddings: dict[int, int] = {}
         self._packed: int | None = None
         self._reductions: dict[int, Reduction] = {}
@@ -186,7 +190,9 @@ class PlanBuilder:
             self._steps.append(Clear(buffer.number, array.bytes))
         return buffer
 
-    def launch(self, launch: Launch, arena: Arena | None = None) -> None:
+    def launch(self, launch: Launch, arena: Arena | None = None, tensor_memory: TensorMemory | None = None) -> None:
+        if tensor_memory:
+            self._tensor_memories[len(self._arenas)] = tensor_memory
         self._steps.append(launch)
         self._arenas.append(arena or Arena(()))
 
@@ -201,6 +207,7 @@ class PlanBuilder:
             paddings=self._paddings,
             packed=self._packed,
             reductions=self._reductions,
+            tensor_memories=self._tensor_memories,
         )
 
     def _newest(self, array: Array) -> Buffer:
