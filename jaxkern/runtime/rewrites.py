@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxkern.plan.plan import Dequantize, PadRows, Rewrite, Transpose
+from jaxkern.plan.arithmetic import ceil_div, round_up
+from jaxkern.plan.plan import Dequantize, PadRows, Rewrite, ScaleAtoms, Transpose
 
 
 def dequantize(values: jax.Array, scales: jax.Array, block: tuple[int, int], dtype: DTypeLike) -> jax.Array:
@@ -19,6 +20,21 @@ def dequantize(values: jax.Array, scales: jax.Array, block: tuple[int, int], dty
     return (values.astype(wide) * factors).astype(dtype)
 
 
+def _scale_atoms(scales: jax.Array, step: ScaleAtoms) -> jax.Array:
+    def padded(x: jax.Array, *ends: int) -> jax.Array:
+        return jnp.pad(x, [(0, end - size) for size, end in zip(x.shape, (*x.shape[:-2], *ends), strict=True)])
+
+    batch, (rows, depth), (block_rows, block_depth) = scales.shape[:-2], step.shape, step.block
+    strips, steps, atom_rows = ceil_div(rows, step.strip_rows), ceil_div(depth, 128), round_up(step.strip_rows, 128)
+    bits = jax.lax.bitcast_convert_type(scales, jnp.uint8)
+    bits = jnp.repeat(bits, min(block_rows, rows), -2)[..., :rows, :]
+    bits = jnp.repeat(bits, ceil_div(min(block_depth, depth), 32), -1)[..., : ceil_div(depth, 32)]
+    bits = padded(bits, strips * step.strip_rows, 4 * steps).reshape(-1, step.strip_rows, 4 * steps)
+    bits = padded(bits, atom_rows, 4 * steps).reshape(-1, atom_rows // 128, 4, 32, steps, 4)
+    words = jax.lax.bitcast_convert_type(bits.transpose(0, 4, 1, 3, 2, 5), jnp.uint32)
+    return words.reshape(*batch, strips, steps, atom_rows)
+
+
 def rewrite(operands: Sequence[jax.Array], rewrites: Sequence[Rewrite]) -> list[jax.Array]:
     arrays = list(operands)
     for step in rewrites:
@@ -26,6 +42,8 @@ def rewrite(operands: Sequence[jax.Array], rewrites: Sequence[Rewrite]) -> list[
         match step:
             case Transpose():
                 arrays[step.operand] = array.mT
+            case ScaleAtoms():
+                arrays[step.operand] = _scale_atoms(array, step)
             case PadRows(rows=rows):
                 arrays[step.operand] = jnp.pad(array, [*[(0, 0)] * (array.ndim - 2), (0, rows), (0, 0)])
             case Dequantize(dtype=dtype, scales=int(scales), block=tuple(block)):

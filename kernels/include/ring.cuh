@@ -19,6 +19,8 @@ class Ring {
   static DEVICE u32 data(u32 stage) { return arena(Layout::data) + stage * Layout::stage_bytes; }
   DEVICE u32 data() const { return data(stage_); }
   DEVICE Barrier full() const { return full(stage_); }
+  DEVICE Barrier empty() const { return empty(stage_); }
+  DEVICE u32 phase() const { return phase_; }
 
   // The opposite parity passes at once on the first lap, when nothing has been released yet.
   DEVICE void wait_empty() const { empty(stage_).wait(phase_ ^ 1); }

@@ -20,6 +20,11 @@ struct Corner4 {
   int x, y, z, w;
 };
 
+// On Blackwell, a barrier in either CTA of a pair, by its address in the cluster.
+struct PairBarrier {
+  u32 address;
+};
+
 namespace tma {
 
 template <class... More>
@@ -45,6 +50,18 @@ DEVICE void load(u32 to, const TensorMap& map, Corner3 at, Barrier done) {
         : "r"(to), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(done.address), "h"(u16((1 << CTAS) - 1))
         : "memory");
   }
+}
+
+// The box lands in this CTA, whichever of the pair it reports to.
+template <int CTAS = 1>
+DEVICE void load(u32 to, const TensorMap& map, Corner3 at, PairBarrier done) {
+  static_assert(CTAS == 1);
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.cta_group::2"
+      " [%0], [%1, {%2, %3, %4}], [%5];"
+      :
+      : "r"(to), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(done.address)
+      : "memory");
 }
 
 // For bytes that nothing will read again: the L2 gives them up first, and keeps what the next kernel needs.

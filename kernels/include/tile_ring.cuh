@@ -1,0 +1,134 @@
+// Hands out tiles while a kernel runs. Cluster c starts on tile c, and its scheduler claims each further one.
+//
+// The scheduler is one thread of CTA 0. Its replies land in a ring of slots in every CTA, and every reader sees them
+// all, in order. With several slots it runs that many tiles ahead of the slowest reader.
+//
+//   Barrier    Lies in     Completes when
+//   full       every CTA   the scheduler has armed it, and the reply has landed
+//   empty      CTA 0       every reader of the cluster has finished with the reply
+//
+// The scheduler reads each reply too, since it must stop at the first refusal. It is not counted among the readers: it
+// has read a slot before it can come round to it again. tests/protocol/ explores every interleaving of all this.
+#pragma once
+#include "cluster.cuh"
+#include "ring.cuh"
+
+constexpr u32 NO_TILE = ~0u;
+constexpr u32 REPLY_BYTES = 16;
+
+// A source of tiles. The grid has a cluster for each tile, and those that run cancel the ones that have not started.
+template <int CTAS>
+struct LaunchControl {
+  DEVICE void request(u32 reply, Barrier landed) const {
+    asm volatile(
+        "fence.proxy.async::generic.acquire.sync_restrict::shared::cluster.cluster;"
+        " clusterlaunchcontrol.try_cancel.async.shared::cta.mbarrier::complete_tx::bytes.multicast::cluster::all.b128"
+        " [%0], [%1];"
+        :
+        : "r"(reply), "r"(landed.address)
+        : "memory");
+  }
+
+  // The fence here and the one above order this read before the asynchronous write of the slot's next reply.
+  static DEVICE u32 read(u32 reply) {
+    u32 first_cta = NO_TILE;
+    asm volatile(
+        "{.reg .b128 reply; .reg .pred granted; ld.shared.b128 reply, [%1];"
+        " clusterlaunchcontrol.query_cancel.is_canceled.pred.b128 granted, reply;"
+        " @granted clusterlaunchcontrol.query_cancel.get_first_ctaid::x.b32.b128 %0, reply;"
+        " fence.proxy.async::generic.release.sync_restrict::shared::cta.cluster;}"
+        : "+r"(first_cta)
+        : "r"(reply)
+        : "memory");
+    return first_cta == NO_TILE ? NO_TILE : first_cta / CTAS;
+  }
+};
+
+// A source for any GPU with clusters. A persistent grid counts the tiles that it has claimed, from zero.
+template <int CTAS>
+struct TileCounter {
+  u32* claimed;
+  u32 tiles;
+
+  DEVICE void request(u32 reply, Barrier landed) const {
+    const u32 next = gridDim.x / CTAS + atomicAdd(claimed, 1), tile = next < tiles ? next : NO_TILE;
+    if constexpr (CTAS == 1) {  // st.async is undefined in a lone CTA.
+      shared_object<u32>(reply) = tile;
+      cluster::release_shared();
+      asm volatile("mbarrier.complete_tx.relaxed.cluster.shared::cta.b64 [%0], %1;"
+                   :
+                   : "r"(landed.address), "n"(REPLY_BYTES)
+                   : "memory");
+    } else {
+      UNROLL for (u32 rank = 0; rank < CTAS; ++rank) {
+        asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %1, %1, %1}, [%2];"
+                     :
+                     : "r"(cluster::twin(reply, rank)), "r"(tile), "r"(cluster::twin(landed.address, rank))
+                     : "memory");
+      }
+    }
+  }
+
+  static DEVICE u32 read(u32 reply) {
+    const u32 tile = shared_object<u32>(reply);
+    cluster::release_shared();
+    return tile;
+  }
+};
+
+// Each role keeps a TileRing of its own, which is its position. A reader is a whole warp, or a lone thread.
+template <class Layout, template <int> class AnySource>
+class TileRing {
+  using Slots = Ring<typename Layout::Slots>;
+  static_assert(Layout::Slots::stage_bytes == REPLY_BYTES);
+
+ public:
+  using Source = AnySource<Layout::ctas>;
+
+  static DEVICE void init() { Slots::init(Layout::arrivals); }
+
+  static DEVICE u32 first() { return blockIdx.x / Layout::ctas; }
+
+  // Not to be called again once it has given NO_TILE.
+  template <int THREADS>
+  DEVICE u32 next() {
+    static_assert(THREADS == 1 || THREADS == WARP_THREADS);
+    u32 tile = receive();
+    if constexpr (THREADS > 1) {
+      __syncwarp();
+      tile = uniform(tile);
+    }
+    // Nothing will overwrite a refusal, and CTA 0 may have exited since it came.
+    cluster::arrive_if(slots_.empty(), 0, tile != NO_TILE && (THREADS == 1 || lane_index() == 0));
+    slots_.advance();
+    return tile;
+  }
+
+  DEVICE void schedule(Source source) {
+    u32 tile;
+    do {
+      wait_for_readers();
+      UNROLL for (u32 rank = 0; rank < Layout::ctas; ++rank) cluster::arrive_expecting(slots_.full(), rank, REPLY_BYTES);
+      source.request(slots_.data(), slots_.full());
+      tile = receive();
+      slots_.advance();
+    } while (tile != NO_TILE);
+
+    // CTA 0 must outlive the arrivals that are still due on the other slots.
+    for (u32 slot = 1; slot < Layout::Slots::stages; ++slot, slots_.advance()) wait_for_readers();
+  }
+
+ private:
+  DEVICE u32 receive() const {
+    cluster::wait(slots_.full(), slots_.phase());
+    cluster::acquire_shared();
+    return Source::read(slots_.data());
+  }
+
+  DEVICE void wait_for_readers() const {
+    cluster::wait(slots_.empty(), slots_.phase() ^ 1);
+    cluster::acquire_shared();
+  }
+
+  Slots slots_;
+};
