@@ -14,7 +14,8 @@ from bench.case import Case
 from bench.gemm import Gemm
 from jaxkern.ops.options import current_options
 from jaxkern.plan.gemm_cost import best_tiles
-from jaxkern.plan.gemm_sm90 import GemmSchedule, GemmTile, cluster_tiles, default_schedule, plan_gemm
+from jaxkern.plan.gemm_sm90 import GemmSchedule, default_schedule, plan_gemm
+from jaxkern.plan.gemm_tile import GemmTile, cluster_tiles
 from jaxkern.plan.order import BAND_ROWS
 from jaxkern.plan.plan import Declined, Plan
 from jaxkern.plan.problem import Array, GemmProblem

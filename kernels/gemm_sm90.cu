@@ -3,117 +3,221 @@
 // Cooperative: the warpgroups split each tile's rows. Ping-pong: they take whole tiles in turn, so that one's
 // epilogue runs under the other's main loop. In a cluster, two CTAs share one operand and load half of it each.
 // With k split into parts, each part is a further batch of results, which sum_parts.cu adds up.
+//
+// A gate lies behind B in each stage, so one instruction of twice the width makes both products. The producer's three
+// spare warps serve the other variants: they find a ragged product's tiles, clear its unused rows, and gather scales.
 #include "gemm_epilogue.cuh"
+#include "gemm_groups.cuh"
 #include "gemm_operands.cuh"
+#include "gemm_scales.cuh"
 #include "plan.cuh"
-#include "raster.cuh"
-#include "ring.cuh"
 
 constexpr int CONSUMERS = 2;
-constexpr int CLUSTER = Plan::cluster_rows * Plan::cluster_columns;
-constexpr int STEP_DEPTH = PANEL_COLUMNS;
-constexpr u32 TILES_PER_BATCH = Plan::Raster::rows * Plan::Raster::columns;
-constexpr u32 TILES = Plan::parts * Plan::batch * TILES_PER_BATCH;
-constexpr u32 CLUSTERS = Plan::ctas / CLUSTER;
+constexpr bool RAGGED = Plan::ragged_m || Plan::ragged_k;
+enum Role : u32 { PRODUCER = 4 * CONSUMERS, SCHEDULER, CLEARER, GATHERER };  // By warp.
 
-using Operands = Ring<Plan::Operands, CLUSTER>;
+using Tile = GemmTile<Plan>;
+using Tiles = Either<RAGGED, GroupedTiles<Plan>, StridedTiles<Plan>>;
+using Operands = Ring<Plan::Operands, Tile::CLUSTER>;
+using Accumulator = Fragment<Plan::mma_columns>;
 using Output = Epilogue<Plan>;
 
-DEVICE u32 cluster_rank() { return blockIdx.x % CLUSTER; }
-
-// The raster counts whole clusters' tiles.
-DEVICE Origin locate(u32 tile) {
-  const Cell cell = banded<Plan::Raster::rows, Plan::Raster::columns, Plan::Raster::band, true>(tile % TILES_PER_BATCH);
-  return {tile / TILES_PER_BATCH,
-          (cell.row * Plan::cluster_rows + cluster_rank() % Plan::cluster_rows) * Plan::tile_rows,
-          (cell.column * Plan::cluster_columns + cluster_rank() % Plan::cluster_columns) * Plan::tile_columns};
-}
-
-DEVICE void produce(const TensorMap& a, const TensorMap& b) {
+DEVICE void produce(const TensorMap& a, const TensorMap& b, const TensorMap& gate) {
   Operands ring;
-  for (u32 tile = blockIdx.x / CLUSTER; tile < TILES; tile += CLUSTERS) {
-    const Origin at = locate(tile);
-    const u32 first_step = at.batch / Plan::batch % Plan::parts * Plan::steps;
-    NO_UNROLL for (u32 step = first_step; step < first_step + Plan::steps; ++step, ring.advance()) {
+  Tiles tiles;
+  for (Tile tile; tiles.next(tile);) {
+    // With few rows to a group, most of A's boxes would hold other groups' rows.
+    constexpr u32 BOXES = Plan::A::boxes, BOX_ROWS = Plan::A::box_rows;
+    const u32 boxes = Plan::trims_rows ? min(BOXES, (tile.row_end - tile.row + BOX_ROWS - 1) / BOX_ROWS) : BOXES;
+    const u32 rank = Tile::cluster_rank();
+
+    NO_UNROLL for (u32 step = 0; step < tile.steps(); ++step, ring.advance()) {
+      const u32 depth = tile.depth + step * Plan::step_depth;
       ring.wait_empty();
-      ring.full().arrive_expecting(Plan::Operands::stage_bytes);
-      load_operand<Plan::A>(a, ring, at.batch, at.row, step * STEP_DEPTH, cluster_rank());
-      load_operand<Plan::B>(b, ring, at.batch, at.column, step * STEP_DEPTH, cluster_rank());
+      ring.full().arrive_expecting(Plan::Operands::stage_bytes - (BOXES - boxes) * BOX_ROWS * PANEL_ROW_BYTES);
+      if constexpr (Plan::windowed) {
+        const Window window = Window::onto(depth, tile.depth_end, Plan::k);
+        load_window<Plan::A>(a, ring, tile.matrix_of<Plan::A>(), tile.row, window, rank);
+        load_window<Plan::B>(b, ring, tile.matrix_of<Plan::B>(), tile.column, window, rank);
+      } else {
+        const u32 start = Plan::ragged_k && depth == tile.depth_end ? Plan::k : depth;  // Zeros, for an empty group.
+        load_matrix<Plan::A>(a, ring, tile.matrix_of<Plan::A>(), tile.row, start, rank, boxes);
+        load_matrix<Plan::B>(b, ring, tile.matrix_of<Plan::B>(), tile.column, start, rank);
+        if (Plan::gated) load_matrix<Plan::Gate>(gate, ring, tile.matrix_of<Plan::Gate>(), tile.column, start, rank);
+      }
     }
   }
   ring.drain();
 }
 
-DEVICE void consume(Output::Arrays arrays, u32 warp) {
-  constexpr u32 TURNS = Plan::pingpong ? CONSUMERS : 1;
-  const u32 group = warp / 4, first_row = Plan::pingpong ? 0 : group * Plan::row_blocks * MMA_ROWS;
+// A warpgroup's side of the ring, and its sums.
+class Multiplier {
+ public:
+  Accumulator product[Plan::row_blocks];
 
-  const Turn<TURNS> turn(group);
-  Output output(arrays, warp);
-  Fragment<Plan::tile_columns> product[Plan::row_blocks];
-  Operands ring;
-  u32 stage_in_flight;
+  // `first_row` is that of the warpgroup within a tile.
+  DEVICE Multiplier(ScaleArrays scales, u32 first_row, u32 warp)
+      : scales_(scales, first_row + warp % 4 * WARP_ROWS), first_row_(first_row) {}
 
-  const auto multiply_step = [&](u32 step) {
-    const SharedOperand<Plan::B::k_major, Plan::B::panel_rows> b(ring.data() + Plan::B::offset);
-    ring.wait_full();
+  DEVICE void start() {
+    if constexpr (Plan::promotes) {
+      UNROLL for (auto& block : product) block = {};
+    }
+  }
+
+  // `meanwhile` is called once the tensor cores have work.
+  template <class Work>
+  DEVICE void step(u32 step, u32 steps, Work meanwhile) {
+    if constexpr (Plan::promotes) {
+      multiply_and_promote(step, steps, meanwhile);
+    } else {
+      accumulate(step);
+      meanwhile();
+    }
+  }
+
+  DEVICE void finish(const Tile& tile) {
+    if constexpr (Plan::promotes) {
+      const auto factors = scales_.of_tile(tile);
+      UNROLL for (int block = 0; block < Plan::row_blocks; ++block) {
+        factors.for_each(block, [&](int i, float factor) { product[block].values[i] *= factor; });
+      }
+    } else {
+      wgmma::wait<0>();
+      ring_.release(stage_in_flight_);
+      UNROLL for (auto& block : product) wgmma::pin(block);
+    }
+  }
+
+  // Passes over a tile that the other warpgroup takes.
+  DEVICE void skip(u32 steps) {
+    ring_.skip(steps);
+    scales_.skip(steps);
+  }
+
+ private:
+  // In either layout, 64 rows of A take up 64 panel rows.
+  DEVICE auto a(int block) const {
+    const u32 rows = ring_.data() + Plan::A::offset + (first_row_ + block * MMA_ROWS) * PANEL_ROW_BYTES;
+    return SharedOperand<Plan::A::k_major, Plan::A::panel_rows>(rows);
+  }
+  DEVICE auto b() const { return SharedOperand<Plan::B::k_major, Plan::B::panel_rows>(ring_.data() + Plan::B::offset); }
+
+  DEVICE void accumulate(u32 step) {
+    ring_.wait_full();
     wgmma::fence();
     UNROLL for (int block = 0; block < Plan::row_blocks; ++block) {
-      // In either layout, 64 rows of A take up 64 panel rows.
-      const u32 rows = ring.data() + Plan::A::offset + (first_row + block * MMA_ROWS) * PANEL_ROW_BYTES;
-      const SharedOperand<Plan::A::k_major, Plan::A::panel_rows> a(rows);
-      wgmma::multiply<Plan::Element, STEP_DEPTH>(product[block], a, b, step > 0);
+      wgmma::multiply<Plan::Element, PANEL_COLUMNS>(product[block], a(block), b(), step > 0);
     }
     wgmma::commit();
-    wgmma::wait<1>();                             // This step may still be reading its stage,
-    if (step > 0) ring.release(stage_in_flight);  // so only the one before can go back.
-    stage_in_flight = ring.stage();
-    ring.advance();
+    wgmma::wait<1>();                               // This step may still be reading its stage,
+    if (step > 0) ring_.release(stage_in_flight_);  // so only the one before can go back.
+    stage_in_flight_ = ring_.stage();
+    ring_.advance();
+  }
+
+  // The tensor cores add fp8 products with too few bits, so each step's sum is moved into float32. The other warpgroup
+  // multiplies meanwhile.
+  template <class Work>
+  DEVICE void multiply_and_promote(u32 step, u32 steps, Work meanwhile) {
+    const auto factors = scales_.begin_step(step);
+    ring_.wait_full();
+    UNROLL for (int block = 0; block < Plan::row_blocks; ++block) {
+      Accumulator partial;
+      wgmma::start<Plan::Element, PANEL_COLUMNS>(partial, a(block), b());
+      if (block == 0) meanwhile();
+      wgmma::wait<0>();
+      wgmma::pin(partial);
+      if (block == Plan::row_blocks - 1) ring_.release_and_advance();
+      float* sums = product[block].values;
+      factors.for_each(block, [&](int i, float factor) { sums[i] = fmaf(partial.values[i], factor, sums[i]); });
+      wgmma::pin(product[block]);  // Or the next block starts first, and needs registers of its own.
+    }
+    scales_.end_step(step, steps);
+  }
+
+  Operands ring_;
+  Scales<Plan> scales_;
+  u32 first_row_, stage_in_flight_;
+};
+
+DEVICE void consume(Output::Arrays arrays, ScaleArrays scales, u32 warp) {
+  const u32 group = warp / 4, first_row = Plan::pingpong ? 0 : group * Plan::row_blocks * MMA_ROWS;
+  const Turn<Plan::pingpong ? CONSUMERS : 1> turn(group);
+  Multiplier multiplier(scales, first_row, warp);
+  Output output(arrays, warp);
+  Tiles tiles;
+  const auto skip_tile = [&] {
+    if (Tile other; Plan::pingpong && tiles.next(other)) multiplier.skip(other.steps());
   };
 
-  if (Plan::pingpong && group == 1) ring.skip<Plan::steps>();
-  for (u32 tile = blockIdx.x / CLUSTER + group % TURNS * CLUSTERS; tile < TILES; tile += TURNS * CLUSTERS) {
-    Origin at = locate(tile);
-    at.row += first_row + warp % 4 * WARP_ROWS;
+  if (group == 1) skip_tile();
+  for (Tile tile; tiles.next(tile); skip_tile()) {
+    const Origin at = {tile.result_matrix(), tile.row + first_row + warp % 4 * WARP_ROWS, tile.column};
+    const u32 steps = tile.steps();
     output.prefetch(at);
+    multiplier.start();
 
     turn.take();
     UNROLL for (int step = 0; step < Plan::overlapped_steps; ++step) {
-      multiply_step(step);
-      output.work_under_step(step, at);
+      const auto store = [&] { output.work_under_step(step, at); };
+      if constexpr (Plan::ragged_k) {
+        if (step == 0 || step < steps) multiplier.step(step, steps, [] {});
+        store();
+      } else {
+        multiplier.step(step, steps, store);
+      }
     }
-    NO_UNROLL for (u32 step = Plan::overlapped_steps; step < Plan::steps; ++step) multiply_step(step);
+    NO_UNROLL for (u32 step = Plan::overlapped_steps; step < steps; ++step) multiplier.step(step, steps, [] {});
     turn.pass();
 
-    wgmma::wait<0>();
-    ring.release(stage_in_flight);
-    if (Plan::pingpong) ring.skip<Plan::steps>();
-    UNROLL for (auto& block : product) wgmma::pin(block);
-    output.finish(product, at);
+    multiplier.finish(tile);
+    output.finish(multiplier.product, at, tile.row_end);
   }
   output.flush();
 }
 
 extern "C" __global__ void __launch_bounds__(Plan::threads, 1)
     KERNEL_NAME(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b,
-                const __grid_constant__ TensorMap out_map, Plan::Output* out,
-                const __grid_constant__ TensorMap preactivation_map, Plan::Output* preactivation,
+                const __grid_constant__ TensorMap gate, const __grid_constant__ TensorMap out_map, Plan::Output* out,
+                const __grid_constant__ TensorMap saved_map, Plan::Output* saved,
+                const __grid_constant__ TensorMap saved_gate_map, Plan::Output* saved_gate,
                 const __grid_constant__ TensorMap residual_map, const Plan::Bias::Element* __restrict__ bias,
-                const Plan::Residual::Element* __restrict__ residual) {
-  constexpr u32 PRODUCER_WARP = 4 * CONSUMERS;
+                const Plan::Residual::Element* __restrict__ residual, const float* a_scales, const float* b_scales,
+                const float* gate_scales, const int* group_sizes, const int* first_row, u32* tile_counter) {
+  const ScaleArrays scales = {a_scales, b_scales, gate_scales};
+  const GroupArrays groups = {group_sizes, first_row, tile_counter};
   const u32 warp = warp_index();
-  if (warp == PRODUCER_WARP && elect_one()) tma::prefetch_maps(a, b, out_map);
+  if (warp == PRODUCER && elect_one()) tma::prefetch_maps(a, b, out_map);
   if (warp == 0 && elect_one()) {
-    Operands::init(Plan::pingpong ? 1 : CONSUMERS);
-    Output::init(PRODUCER_WARP);
+    constexpr u32 READERS = Plan::pingpong ? 1 : CONSUMERS;  // The warpgroups that read each stage.
+    Operands::init(READERS);
+    Scales<Plan>::init(4 * READERS);
+    Tiles::init(CONSUMERS * WARPGROUP_THREADS + 1 + Plan::Scales::by_step * WARP_THREADS);
+    Output::init(4 * CONSUMERS);
   }
-  publish_barriers<CLUSTER>();
+  publish_barriers<Tile::CLUSTER>();
 
-  if (warp >= PRODUCER_WARP) {
-    give_up_registers<Plan::producer_registers>();
-    if (warp == PRODUCER_WARP && elect_one()) produce(a, b);
-  } else {
+  if (warp < PRODUCER) {
     claim_registers<Plan::consumer_registers>();
-    consume({{out_map, out}, {preactivation_map, preactivation}, residual_map, bias, residual}, warp);
+    consume({{out_map, out}, {saved_map, saved}, {saved_gate_map, saved_gate}, residual_map, bias, residual}, scales,
+            warp);
+    return;
+  }
+  give_up_registers<Plan::producer_registers>();
+  if (warp == PRODUCER && elect_one()) produce(a, b, gate);
+  if constexpr (RAGGED) {
+    if (warp == SCHEDULER) GroupedTiles<Plan>::schedule(groups);
+  }
+  if constexpr (Plan::ragged_m) {
+    using Word = Either<Plan::aligned_output, uint4, Plan::Output>;
+    if (warp == CLEARER) {
+      clear_rows_in_no_group<Plan, Word>(groups, out);
+      if (Plan::returns_preactivation) clear_rows_in_no_group<Plan, Word>(groups, saved);
+      if (Plan::returns_preactivation && Plan::gated) clear_rows_in_no_group<Plan, Word>(groups, saved_gate);
+    }
+  }
+  if constexpr (Plan::Scales::by_step) {
+    if (warp == GATHERER) Scales<Plan>::gather<Tiles>(scales);
   }
 }

@@ -2,9 +2,11 @@
 
 from jaxkern.dispatch.hopper import check_hopper
 from jaxkern.dispatch.rules import Request, Verdict
+from jaxkern.plan.gemm_copies import for_hopper, wide_type
 from jaxkern.plan.gemm_cost import best_tiles
 from jaxkern.plan.gemm_operands import fold_batch
-from jaxkern.plan.gemm_sm90 import GemmTile, cluster_tiles, plan_gemm
+from jaxkern.plan.gemm_sm90 import plan_gemm
+from jaxkern.plan.gemm_tile import GemmTile, cluster_tiles
 from jaxkern.plan.hopper import FLOAT_TYPES
 from jaxkern.plan.plan import Declined
 from jaxkern.plan.problem import MAX_AXIS, GemmProblem
@@ -12,14 +14,12 @@ from jaxkern.plan.target import Target
 
 
 def check_support(problem: GemmProblem, target: Target) -> Declined | None:
-    if problem.ragged or problem.gate or problem.has_fp8:
-        return Declined("takes no groups, gate or fp8")
-    if declined := check_hopper(target, problem.a.dtype, problem.algorithm):
+    if declined := check_hopper(target, wide_type(problem), problem.algorithm):
         return declined
     for name, array in (("result", problem.out), ("bias", problem.bias), ("residual", problem.residual)):
         if array and array.dtype not in FLOAT_TYPES:
             return Declined(f"takes a {name} of {', '.join(FLOAT_TYPES)}, not {array.dtype}")
-    if (tiles := cluster_tiles(fold_batch(problem), GemmTile(64, 64))) > MAX_AXIS:
+    if (tiles := cluster_tiles(fold_batch(problem), GemmTile(64, 128 if problem.gate else 64))) > MAX_AXIS:
         return Declined(f"counts tiles in 32 bits, and there could be {tiles}")
     return None
 
@@ -35,13 +35,16 @@ def decide_dense(problem: GemmProblem, target: Target, request: Request, *, form
     if declined := check_support(problem, target):
         return declined
     folded = fold_batch(problem)
-    if min(folded.m, folded.n) == 1 and not request.insists_on_kernel:
+    if min(folded.m, folded.n) == 1 and not (problem.ragged or request.insists_on_kernel):
         return Declined("XLA is faster for a matrix times a vector, which would fill one row of a tile")
     if form == "split_k" and request.batch_invariant:
         return Declined("batch_invariant forbids splitting k, since the order of a row's sum would depend on m")
+    if form == "split_k" and (problem.gate or problem.ragged):
+        return Declined("takes no gate or groups")
     tiles = dense_tiles(problem, target, request)
     if form not in tiles:
         return Declined("k is too short to split, or the tiles already fill the SMs")
     if (fastest := next(iter(tiles.values()))) != tiles[form]:
         return Declined(f"its best is {tiles[form]}, but {fastest} is estimated faster")
-    return plan_gemm(problem, target, fastest)
+    copies = for_hopper(problem)
+    return copies.around(plan_gemm(copies.problem, target, fastest))

@@ -6,22 +6,29 @@ the two L2 weights and the cost of split parts were set by hand.
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from jaxkern.plan import hopper
+from jaxkern.plan import gemm_groups, hopper
 from jaxkern.plan.arithmetic import ceil_div, round_up
+from jaxkern.plan.gemm_copies import for_hopper
 from jaxkern.plan.gemm_operands import fold_batch
-from jaxkern.plan.gemm_sm90 import (
+from jaxkern.plan.gemm_sm90 import MAX_STAGES
+from jaxkern.plan.gemm_tile import (
     CONSUMERS,
-    MAX_STAGES,
-    STEP_DEPTH,
     GemmTile,
     cluster_tiles,
     defers_store,
     operands,
+    raster,
+    result_columns,
+    scales,
     stages_residual,
+    step_depth,
     steps,
+    trims_rows,
+    values_in_main_loop,
 )
 from jaxkern.plan.hopper import MMA_ROWS, PANEL_COLUMNS, PANEL_ROW_BYTES, row_padding
 from jaxkern.plan.problem import GemmProblem
@@ -49,6 +56,9 @@ class Weights:
     # Latencies that a step may not be able to hide.
     load_latency: float = 1250.0
     lone_product: float = 140.0
+    # In fp8, between one block's product and the next: a wait, and then so much for each of a thread's sums.
+    promotion_wait: float = 150.0
+    promotion: float = 1.3
     # The epilogue, for each element of a thread.
     rounding: float = 4.0
     activation: float = 30.0
@@ -68,23 +78,31 @@ class Weights:
 WEIGHTS = Weights()
 
 
-def _max_accumulators(problem: GemmProblem, pingpong: bool) -> int:
-    """Of a thread's 240 registers, what the epilogue leaves for the product."""
-    is_plain = not problem.epilogue
+def _fits_registers(problem: GemmProblem, tile: GemmTile) -> bool:
+    """Of a thread's 240, the epilogue and the main loop both need some beside the product."""
+    is_plain = not problem.epilogue and not problem.ragged
     if problem.residual or (row_padding(problem.out) and not is_plain):
-        return 160
-    return 208 if pingpong and is_plain else 192
+        most = 160
+    else:
+        most = 208 if tile.pingpong and is_plain else 192
+    return tile.accumulators <= most and (not problem.has_fp8 or values_in_main_loop(problem, tile) <= 200)
+
+
+def _widths(problem: GemmProblem) -> range:
+    if not problem.gate:
+        return range(PANEL_COLUMNS, hopper.MAX_MMA_COLUMNS + 1, 16)
+    # The gate must start where one instruction finds it: in an N-major operand, on a panel.
+    return range(2 * PANEL_COLUMNS, hopper.MAX_MMA_COLUMNS + 1, 2 * (16 if problem.transpose_b else PANEL_COLUMNS))
 
 
 def candidate_tiles(problem: GemmProblem, target: Target) -> Iterator[GemmTile]:
-    widths = range(PANEL_COLUMNS, hopper.MAX_MMA_COLUMNS + 1, 16)
-    for (pingpong, rows), columns, cluster in itertools.product(_HEIGHTS, widths, _CLUSTERS):
+    for (pingpong, rows), columns, cluster in itertools.product(_HEIGHTS, _widths(problem), _CLUSTERS):
         tile = GemmTile(rows, columns, pingpong, cluster)
-        if tile.accumulators > _max_accumulators(problem, pingpong):
+        if not _fits_registers(problem, tile):
             continue
         yield tile
         ctas = cluster_tiles(problem, tile) * tile.ctas
-        if columns % PANEL_COLUMNS == 0 and ctas < target.sm_count:
+        if columns % PANEL_COLUMNS == 0 and ctas < target.sm_count and not (problem.gate or problem.ragged):
             most = min(steps(problem, tile) // _MIN_STEPS_IN_A_PART, _MAX_SPLIT_WAVES * target.sm_count // ctas)
             yield from (replace(tile, parts=parts) for parts in _PARTS if parts <= most)
 
@@ -95,47 +113,74 @@ def slowest(*cycles: float) -> float:
 
 
 def dram_cycles(problem: GemmProblem, weights: Weights = WEIGHTS) -> float:
-    arrays = (problem.a, problem.b, problem.residual, problem.out)
-    return weights.kilobyte_of_dram * sum(array.bytes for array in arrays if array) / 1024
+    weights_read = gemm_groups.occupied_groups(problem) / problem.groups if problem.ragged == "m" else 1
+    shares = ((problem.a, 1), (problem.b, weights_read), (problem.gate, weights_read), (problem.residual, 1))
+    moved = problem.out.bytes + sum(array.bytes * share for array, share in shares if array)
+    return weights.kilobyte_of_dram * moved / 1024
+
+
+def _tensor_cycles(problem: GemmProblem, tile: GemmTile, weights: Weights) -> float:
+    """A step takes as long in fp8, which is twice as deep and twice as fast."""
+    tensor = hopper.mma_cycles(tile.rows, tile.columns, PANEL_COLUMNS)
+    if not problem.has_fp8:
+        # With 64 rows, no second product is in flight to cover the gap between two steps.
+        return tensor + weights.lone_product * (tile.rows == MMA_ROWS)
+    sums = tile.accumulators * (2 if scales(problem, tile).column_registers else 1)
+    promotion = tile.row_blocks * weights.promotion_wait + weights.promotion * sums
+    return tensor + promotion if tile.pingpong else slowest(tensor, tensor / CONSUMERS + promotion)
 
 
 def _step_cycles(problem: GemmProblem, target: Target, tile: GemmTile, busy_share: float, weights: Weights) -> float:
     layouts = operands(problem, tile)
-    stage_bytes = sum(layout.bytes for layout in layouts)
+    stage_bytes = sum(layout.bytes for layout in layouts.values())
     # A product reads both operands for every 64 rows, and TMA writes them once.
     shared_lines = tile.rows // MMA_ROWS * (MMA_ROWS + tile.columns) + stage_bytes / PANEL_ROW_BYTES
     l2 = 0.0
-    for layout, array, weight in zip(
-        layouts, (problem.a, problem.b), (weights.l2_line_of_a, weights.l2_line_of_b), strict=True
-    ):
-        straddles = array.shape[-1] % PANEL_COLUMNS or (not layout.k_major and layout.extent % PANEL_COLUMNS)
-        l2 += layout.bytes / layout.sharers / PANEL_ROW_BYTES * (weight + weights.straddled_line * bool(straddles))
-    tensor = hopper.mma_cycles(tile.rows, tile.columns, STEP_DEPTH)
-    # With 64 rows, no second product is in flight to cover the gap between two steps.
-    tensor += weights.lone_product * (tile.rows == MMA_ROWS)
+    for name, layout in layouts.items():
+        lines = layout.bytes / layout.sharers / PANEL_ROW_BYTES
+        lines = layout.box_rows if name == "a" and trims_rows(problem, tile) else lines
+        straddles = problem.operands[name].shape[-1] % layout.panel_columns
+        straddles = straddles or (not layout.k_major and layout.extent % PANEL_COLUMNS)
+        weight = weights.l2_line_of_a if name == "a" else weights.l2_line_of_b
+        l2 += lines * (weight + weights.straddled_line * bool(straddles))
+    tensor = _tensor_cycles(problem, tile, weights)
     loads_in_flight = min(MAX_STAGES, target.shared_bytes // stage_bytes) - 1
     return slowest(tensor, weights.shared_line * shared_lines, l2 * busy_share, weights.load_latency / loads_in_flight)
 
 
 def _epilogue_cycles(problem: GemmProblem, tile: GemmTile, weights: Weights) -> tuple[float, float]:
     """A tile's arithmetic and its stores, when both warpgroups share them."""
-    elements = tile.rows * tile.columns / (CONSUMERS * hopper.WARPGROUP_THREADS)
+    columns = result_columns(problem, tile)
+    elements = tile.rows * columns / (CONSUMERS * hopper.WARPGROUP_THREADS)
     arithmetic = weights.rounding
     words = 2.0
     if tile.parts == 1:
         arithmetic += weights.activation * (problem.activation is not None)
         arithmetic += weights.direct_residual * (problem.residual is not None and not stages_residual(problem, tile))
-        words = problem.out.itemsize / 2 * (1 + problem.return_preactivation)
+        words = problem.out.itemsize / 2 * (1 + problem.return_preactivation * (2 if problem.gate else 1))
     store = weights.store + weights.unaligned_store * (row_padding(problem.out) > 0)
-    overlap = round_up(tile.columns, PANEL_COLUMNS) / tile.columns
+    overlap = round_up(columns, PANEL_COLUMNS) / columns
     return elements * arithmetic, elements * words * overlap * store
 
 
+def _expected_work(problem: GemmProblem, tile: GemmTile) -> tuple[float, float]:
+    """Clusters' tiles, and the steps of each."""
+    if problem.ragged == "m":
+        rows = gemm_groups.expected_pieces(problem, tile.rows * tile.cluster[0])
+        return math.prod(problem.batch) * rows * raster(problem, tile)[1], steps(problem, tile)
+    if problem.ragged == "k":
+        all_steps = gemm_groups.expected_pieces(problem, step_depth(problem))
+        return cluster_tiles(problem, tile), max(1, all_steps / problem.groups)
+    return cluster_tiles(problem, tile), steps(problem, tile)
+
+
 def estimate_cycles(problem: GemmProblem, target: Target, tile: GemmTile, weights: Weights = WEIGHTS) -> float:
-    tiles, slots = cluster_tiles(problem, tile), target.sm_count // tile.ctas
-    waves = ceil_div(tiles, slots)
+    """For a problem that the kernel takes as it is, with its batch folded."""
+    (tiles, tile_steps), slots = _expected_work(problem, tile), target.sm_count // tile.ctas
+    # The number of ragged rows' tiles is unknown, and so is how full their last wave is.
+    waves = max(1, tiles / slots + 0.5) if problem.ragged == "m" else ceil_div(int(tiles), slots)
     busy_share = tiles / (waves * slots)
-    main_loop = steps(problem, tile) * _step_cycles(problem, target, tile, busy_share, weights)
+    main_loop = tile_steps * _step_cycles(problem, target, tile, busy_share, weights)
     main_loop *= 1 - weights.idle_refund * min(0.3, 1 - busy_share)
     arithmetic, store = _epilogue_cycles(problem, tile, weights)
     if tile.pingpong:  # One warpgroup does a whole epilogue, under the other's main loop.
@@ -153,8 +198,15 @@ def estimate_cycles(problem: GemmProblem, target: Target, tile: GemmTile, weight
 @functools.lru_cache(maxsize=1024)
 def best_tiles(problem: GemmProblem, target: Target) -> Mapping[str, GemmTile]:
     """The best tile of each of `FORMS` that has any, fastest first."""
-    problem = fold_batch(problem)
+    problem = fold_batch(for_hopper(problem).problem)
     best: dict[str, GemmTile] = {}
     for tile in sorted(candidate_tiles(problem, target), key=lambda tile: estimate_cycles(problem, target, tile)):
         best.setdefault("split_k" if tile.parts > 1 else "pingpong" if tile.pingpong else "cooperative", tile)
     return best
+
+
+def total_cycles(problem: GemmProblem, target: Target, tile: GemmTile) -> float:
+    """For any problem, with the copies that XLA makes first."""
+    copies = for_hopper(problem)
+    copying = len(copies.rewrites) * hopper.LAUNCH_CYCLES + WEIGHTS.kilobyte_of_dram * copies.moved_bytes / 1024
+    return copying + estimate_cycles(fold_batch(copies.problem), target, tile)

@@ -16,7 +16,10 @@ from jaxkern.plan.sum_parts import Epilogue
 
 @dataclass(frozen=True)
 class Operand:
-    """How one step of A or B lies in a stage, and the boxes that the CTAs sharing it load in equal parts."""
+    """How one step of A or B lies in a stage, and the boxes that the CTAs sharing it load in equal parts.
+
+    An operand that is not shared may have each panel in several `cuts`.
+    """
 
     k_major: bool
     extent: int
@@ -24,6 +27,7 @@ class Operand:
     depth: int = PANEL_COLUMNS
     read_once: bool = False
     itemsize: int = 2
+    cuts: int = 1
 
     @property
     def panel_columns(self) -> int:
@@ -39,7 +43,7 @@ class Operand:
 
     @property
     def box_rows(self) -> int:
-        return self.panel_rows // self.sharers if self.panels % self.sharers else self.panel_rows
+        return self.panel_rows // (self.sharers if self.panels % self.sharers else self.cuts)
 
     @property
     def bytes(self) -> int:
@@ -48,7 +52,7 @@ class Operand:
     def tensor_map(self, buffer: Buffer) -> TensorMap:
         return hopper.dense_map(buffer, (self.box_rows, self.panel_columns), row_padding(buffer.array))
 
-    def constants(self, offset: int, batch: tuple[int, ...]) -> Constants:
+    def constants(self, offset: int, batch: tuple[int, ...], groups: int = 1) -> Constants:
         return Constants.of(
             offset=offset,
             k_major=self.k_major,
@@ -59,6 +63,7 @@ class Operand:
             sharers=self.sharers,
             read_once=self.read_once,
             batch=batch,
+            groups=groups,
         )
 
 

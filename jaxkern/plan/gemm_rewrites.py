@@ -16,6 +16,7 @@ class Rewritten:
     problem: GemmProblem
     rewrites: tuple[Rewrite, ...] = ()
     notes: tuple[str, ...] = ()
+    moved_bytes: int = 0
 
     def dequantized(self, side: str, dtype: str) -> "Rewritten":
         """An operand that is of `dtype` already stays as it is."""
@@ -73,7 +74,8 @@ class Rewritten:
         return list(self.problem.operands).index(name)
 
     def _then(self, step: Rewrite, **changes: Any) -> "Rewritten":
-        return Rewritten(replace(self.problem, **changes), (*self.rewrites, step), self.notes)
+        moved = sum(getattr(self.problem, name).bytes + (new.bytes if new else 0) for name, new in changes.items())
+        return Rewritten(replace(self.problem, **changes), (*self.rewrites, step), self.notes, self.moved_bytes + moved)
 
     def _noted(self, note: str, **changes: Any) -> "Rewritten":
-        return Rewritten(replace(self.problem, **changes), self.rewrites, (*self.notes, note))
+        return replace(self, problem=replace(self.problem, **changes), notes=(*self.notes, note))

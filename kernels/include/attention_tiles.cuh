@@ -231,7 +231,7 @@ class TileQueue {
       const int tile = sequence_.start + packed_tiles(sequence_.index) - 1 - index / Plan::row_heads;
       return {sequence_.index, int(index % Plan::row_heads), tile * Plan::tile_rows, 0};
     }
-    const Cell cell = banded<Order::heads, Order::tiles_per_head, Order::band, false>(index);
+    const Cell cell = banded<Order::tiles_per_head, Order::band, false>(index, Order::heads);
     return {int(Order::batch_first ? cell.row % Plan::batch : cell.row / Plan::row_heads),
             int(Order::batch_first ? cell.row / Plan::batch : cell.row % Plan::row_heads),
             Order::first_row + int(cell.column / Order::parts) * Order::row_step, int(cell.column % Order::parts)};

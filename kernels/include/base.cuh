@@ -31,6 +31,17 @@ constexpr bool is_same = false;
 template <class A>
 constexpr bool is_same<A, A> = true;
 
+template <bool CONDITION, class A, class B>
+struct Choice {
+  using Type = A;
+};
+template <class A, class B>
+struct Choice<false, A, B> {
+  using Type = B;
+};
+template <bool CONDITION, class A, class B>
+using Either = typename Choice<CONDITION, A, B>::Type;
+
 constexpr u32 ALL_LANES = ~0u;
 constexpr int WARP_THREADS = 32;
 constexpr int WARPGROUP_THREADS = 128;

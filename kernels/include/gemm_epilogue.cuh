@@ -1,4 +1,5 @@
-// activation(product + bias) + residual, in float32 and rounded once, and the store of that result.
+// activation(product + bias) + residual, or activation(gate) * (product + bias) + residual, in float32 and rounded
+// once, and the store of that result.
 #pragma once
 #include "activation.cuh"
 #include "addend.cuh"
@@ -11,10 +12,11 @@ template <class Plan>
 class Epilogue {
   using T = typename Plan::Output;
   using Stage = Staging<T, typename Plan::Staging>;
-  using Accumulator = Fragment<Plan::tile_columns>;
+  using Accumulator = Fragment<Plan::mma_columns>;  // The product, and behind it the gate's.
   using Rounded = Packed<T, Plan::tile_columns>;
   using Bias = typename Plan::Bias;
   using Residual = typename Plan::Residual;
+  static constexpr int PAIRS = Plan::tile_columns / 8;
   static constexpr int PANELS_PER_BLOCK = (Plan::tile_columns + Stage::COLUMNS - 1) / Stage::COLUMNS;
   static constexpr int PANELS = Plan::row_blocks * PANELS_PER_BLOCK;
 
@@ -24,7 +26,7 @@ class Epilogue {
     T* array;
   };
   struct Arrays {
-    Destination out, preactivation;
+    Destination out, preactivation, gate_preactivation;
     const TensorMap& residual_map;
     const typename Bias::Element* bias;
     const typename Residual::Element* residual;
@@ -61,12 +63,15 @@ class Epilogue {
   }
 
   // Without a deferred store each panel leaves as soon as it is ready, so few registers are needed beside the product.
-  DEVICE void finish(Accumulator (&product)[Plan::row_blocks], Origin at) {
-    origin_ = at;
+  DEVICE void finish(Accumulator (&product)[Plan::row_blocks], Origin at, u32 row_end = Plan::m) {
+    origin_ = at, row_end_ = row_end;
     UNROLL for (int panel = 0; panel < PANELS; ++panel) {
       Accumulator& block = product[panel / PANELS_PER_BLOCK];
       if constexpr (Bias::present) add_bias(block, panel);
-      if constexpr (Plan::returns_preactivation) store_preactivation(block, panel);
+      if constexpr (Plan::returns_preactivation) {
+        store_preactivation(arrays_.preactivation, block, panel, 0);
+        if constexpr (Plan::gated) store_preactivation(arrays_.gate_preactivation, block, panel, PAIRS);
+      }
       activate_and_round(block, panel);
       if constexpr (!Plan::deferred_store) store_result(panel);
     }
@@ -90,7 +95,7 @@ class Epilogue {
   static DEVICE void for_each_new_pair(int panel, Visit visit) {
     UNROLL for (int column = 0; column < Stage::COLUMNS; column += 8) {
       const int pair = (panel % PANELS_PER_BLOCK * Stage::COLUMNS + column) / 8;
-      if (pair < Accumulator::PAIRS) visit(0, pair), visit(1, pair);
+      if (pair < PAIRS) visit(0, pair), visit(1, pair);
     }
   }
 
@@ -109,12 +114,21 @@ class Epilogue {
     });
   }
 
+  static DEVICE float activated(Accumulator& block, int half, int pair, int neighbour) {
+    const float x = block.at(half, pair, neighbour);
+    if constexpr (Plan::gated) {
+      return Plan::Activation::of(block.at(half, PAIRS + pair, neighbour)) * x;
+    } else {
+      return Plan::Activation::of(x);
+    }
+  }
+
   DEVICE void activate_and_round(Accumulator& block, int panel) {
     Rounded& result = result_[panel / PANELS_PER_BLOCK];
     const AddendRow<Plan, Residual> residual[2] = {{arrays_.residual, own_origin(panel, 0)},
                                                    {arrays_.residual, own_origin(panel, 1)}};
     for_each_new_pair(panel, [&](int half, int pair) {
-      float2 x = {Plan::Activation::of(block.at(half, pair, 0)), Plan::Activation::of(block.at(half, pair, 1))};
+      float2 x = {activated(block, half, pair, 0), activated(block, half, pair, 1)};
       if constexpr (Plan::staged_residual) {
         x = add_unfused(x, unpack<typename Residual::Element>(result.words[2 * pair + half]));
       } else if constexpr (Residual::present) {
@@ -124,13 +138,13 @@ class Epilogue {
     });
   }
 
-  DEVICE void store_preactivation(Accumulator& block, int panel) {
+  DEVICE void store_preactivation(Destination to, Accumulator& block, int panel, int first_pair) {
     Packed<T, Stage::COLUMNS> rounded;
     UNROLL for (int pair = 0; pair < Stage::COLUMNS / 8; ++pair) {
       UNROLL for (int half = 0; half < 2; ++half)
-          rounded.set(half, pair, block.pair_at(half, first_column(panel) / 8 + pair));
+          rounded.set(half, pair, block.pair_at(half, first_pair + first_column(panel) / 8 + pair));
     }
-    store(arrays_.preactivation, panel, rounded.words);
+    store(to, panel, rounded.words);
   }
 
   DEVICE void store_result(int panel) {
@@ -139,12 +153,15 @@ class Epilogue {
 
   DEVICE void store(Destination to, int panel, const u32* words) {
     const u32 row = origin_.row + panel / PANELS_PER_BLOCK * MMA_ROWS, column = origin_.column + first_column(panel);
-    if (row >= Plan::m || column >= Plan::n) return;
-    if constexpr (Plan::aligned_output) {
-      staging_.store(to.map, Corner3{int(column), int(row), int(origin_.batch)}, words);
+    const u32 row_end = Plan::ragged_m ? row_end_ : Plan::m;
+    if (row >= row_end || column >= Plan::n) return;
+    T* corner = to.array + (i64(origin_.batch) * Plan::m + row) * Plan::n + column;
+    if constexpr (!Plan::aligned_output) {
+      staging_.store_unaligned(corner, Plan::n, row_end - row, Plan::n - column, words);
+    } else if (Plan::ragged_m && row + WARP_ROWS > row_end) {  // The map knows nothing of where a group ends.
+      staging_.store_first_rows(corner, Plan::n, row_end - row, Plan::n - column, words);
     } else {
-      T* corner = to.array + (i64(origin_.batch) * Plan::m + row) * Plan::n + column;
-      staging_.store_unaligned(corner, Plan::n, Plan::m - row, Plan::n - column, words);
+      staging_.store(to.map, Corner3{int(column), int(row), int(origin_.batch)}, words);
     }
   }
 
@@ -163,4 +180,5 @@ class Epilogue {
   Stage staging_;
   Rounded result_[Plan::row_blocks];
   Origin origin_ = {0, Plan::m, 0};  // Past the edge, so nothing is stored before the first tile.
+  u32 row_end_ = 0;
 };

@@ -7,9 +7,9 @@
 template <class Layout, int CLUSTER = 1>
 class Ring {
  public:
-  static DEVICE void init(u32 releases) {
+  static DEVICE void init(u32 releases, u32 producers = 1) {
     UNROLL for (int stage = 0; stage < Layout::stages; ++stage) {
-      full(stage).init(1);
+      full(stage).init(producers);
       empty(stage).init(releases * CLUSTER);
     }
   }
@@ -27,10 +27,9 @@ class Ring {
   DEVICE void advance() {
     if (++stage_ == Layout::stages) stage_ = 0, phase_ ^= 1;
   }
-  template <u32 COUNT>
-  DEVICE void skip() {
-    stage_ += COUNT % Layout::stages;
-    phase_ ^= COUNT / Layout::stages % 2;
+  DEVICE void skip(u32 count) {
+    stage_ += count % Layout::stages;
+    phase_ ^= count / Layout::stages % 2;
     if (stage_ >= Layout::stages) stage_ -= Layout::stages, phase_ ^= 1;
   }
 
@@ -52,6 +51,11 @@ class Ring {
   DEVICE void release_by_warp_and_advance() {
     __syncwarp();
     empty(stage_).arrive_if(lane_index() == 0);
+    advance();
+  }
+
+  DEVICE void release_by_thread_and_advance() {
+    empty(stage_).arrive_if(true);
     advance();
   }
 

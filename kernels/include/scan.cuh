@@ -2,6 +2,19 @@
 #pragma once
 #include "base.cuh"
 
+// Over this lane and those before it. Called by a whole warp.
+template <class Add>
+DEVICE u32 running_total(u32 value, Add add) {
+  UNROLL for (u32 reach = 1; reach < WARP_THREADS; reach *= 2) {
+    const u32 earlier = __shfl_up_sync(ALL_LANES, value, reach);
+    value = add(value, lane_index() >= reach ? earlier : 0);
+  }
+  return value;
+}
+DEVICE u32 running_total(u32 value) {
+  return running_total(value, [](u32 a, u32 b) { return a + b; });
+}
+
 // An item, and where it starts. Called by a whole warp, which looks at 32 items at a time.
 struct ScanCursor {
   int index = 0;
@@ -9,12 +22,7 @@ struct ScanCursor {
 
   // Passes those of the lanes' items that end at or before `position`, and says how many they are.
   DEVICE int pass(u32 size, u32 position) {
-    u32 end = size;
-    UNROLL for (u32 reach = 1; reach < WARP_THREADS; reach *= 2) {
-      const u32 earlier = __shfl_up_sync(ALL_LANES, end, reach);
-      end += lane_index() >= reach ? earlier : 0;
-    }
-    const bool is_passed = start + end <= position;
+    const bool is_passed = start + running_total(size) <= position;
     start += __reduce_add_sync(ALL_LANES, is_passed ? size : 0);
     return __popc(__ballot_sync(ALL_LANES, is_passed));
   }

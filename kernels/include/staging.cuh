@@ -43,6 +43,20 @@ class Staging {
     }
   }
 
+  // For aligned rows of which only the first few are this warp's to store, among calls of `store`.
+  DEVICE void store_first_rows(T* corner, i64 row_stride, u32 live_rows, u32 live_columns, const u32* words) {
+    if (elect_one()) tma::wait_stores_read<Layout::slots - 1>();
+    const u32 slot = fill_next_slot(words, COLUMNS), byte = lane_index() % 8 * 16, column = byte / sizeof(T);
+    __syncwarp();
+    UNROLL for (u32 first = 0; first < WARP_ROWS; first += 4) {
+      const u32 row = first + lane_index() / 8;
+      const uint4 piece = shared_object<uint4>(slot + swizzled(row, byte));
+      if (row < live_rows && column < live_columns) *reinterpret_cast<uint4*>(corner + row * row_stride + column) = piece;
+    }
+    if (elect_one()) tma::commit_stores();  // An empty group, since the waits count one for each slot.
+    __syncwarp();
+  }
+
   // The other direction, for 16-bit types: `request` starts to fetch a panel, which `receive` puts into registers.
   DEVICE void request(const TensorMap& map, Corner3 at) {
     __syncwarp();

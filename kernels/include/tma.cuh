@@ -58,12 +58,22 @@ DEVICE void load_once(u32 to, const TensorMap& map, Corner3 at, Barrier done) {
       : "memory");
 }
 
+template <int CTAS = 1>
 DEVICE void load(u32 to, const TensorMap& map, Corner4 at, Barrier done) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], [%6];"
-      :
-      : "r"(to), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(done.address)
-      : "memory");
+  if constexpr (CTAS == 1) {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], [%6];"
+        :
+        : "r"(to), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(done.address)
+        : "memory");
+  } else {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+        " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;"
+        :
+        : "r"(to), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(done.address), "h"(u16((1 << CTAS) - 1))
+        : "memory");
+  }
 }
 
 DEVICE void load_once(u32 to, const TensorMap& map, Corner4 at, Barrier done) {

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import pytest
 
-from jaxkern.plan.gemm_sm90 import GemmSchedule, GemmTile, plan_gemm
+from jaxkern.plan.gemm_sm90 import GemmSchedule, plan_gemm
+from jaxkern.plan.gemm_tile import GemmTile
 from jaxkern.plan.problem import GemmProblem
 from tests import oracle
 from tests.kernels.forcing import assert_takes_path, filled, run, with_sms

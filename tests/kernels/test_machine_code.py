@@ -8,7 +8,8 @@ import pytest
 from jaxkern.plan.attention_backward_sm90 import Sweep, plan_backward
 from jaxkern.plan.attention_forward_sm90 import plan_forward
 from jaxkern.plan.attention_tiles import Tiling
-from jaxkern.plan.gemm_sm90 import GemmTile, plan_gemm
+from jaxkern.plan.gemm_sm90 import plan_gemm
+from jaxkern.plan.gemm_tile import GemmTile
 from jaxkern.plan.problem import Array
 from tests.plan.problems import H100, array, attention, backward, chosen_plan, constants, gemm, packed, paged
 

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from jaxkern.plan.gemm_skinny_sm90 import SkinnyTile, plan_skinny
-from jaxkern.plan.gemm_sm90 import GemmTile, plan_gemm
+from jaxkern.plan.gemm_sm90 import plan_gemm
+from jaxkern.plan.gemm_tile import GemmTile
 from tests import oracle
 from tests.kernels.forcing import assert_takes_path, filled, run
 from tests.plan.problems import H100, array, gemm

@@ -44,6 +44,34 @@ def gemm(m, n, k, layout="NN", *, dtype="bfloat16", out=None, batches=((), ()), 
     )
 
 
+def gated(problem):
+    return replace(problem, gate=problem.b, gate_scales=problem.b_scales)
+
+
+def grouped(problem, groups, axis="m", *, sizes_batch=None, has_first_row=False):
+    """Cuts an axis of a plain product into groups. `scaled` and `gated` come after this."""
+    name = "b" if axis == "m" else "out"
+    *batch, rows, columns = getattr(problem, name).shape
+    batch_of_sizes = problem.batch if sizes_batch is None else sizes_batch
+    return replace(
+        problem,
+        **{name: replace(getattr(problem, name), shape=(*batch, groups, rows, columns))},
+        ragged=axis,
+        group_sizes=array(*batch_of_sizes, groups, dtype="int32"),
+        first_row=array(*batch_of_sizes, dtype="int32") if has_first_row else None,
+    )
+
+
+def scaled(problem, a_block=(1, 128), b_block=(128, 128), dtypes=("float8_e4m3fn", "float8_e4m3fn")):
+    """Makes both operands fp8. One whose block is None has no scales."""
+    for name, block, dtype in zip("ab", (a_block, b_block), dtypes, strict=True):
+        *batch, rows, columns = shape = getattr(problem, name).shape
+        scales = block and array(*batch, -(-rows // block[0]), -(-columns // block[1]), dtype="float32")
+        changes = {name: array(*shape, dtype=dtype), f"{name}_scales": scales, f"{name}_block": block}
+        problem = replace(problem, **changes)
+    return problem
+
+
 def attention(
     queries,
     keys,

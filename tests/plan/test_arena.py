@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from jaxkern.plan.arena import ALWAYS, Arena, Region
 from jaxkern.plan.attention_backward_sm90 import best_sweeps, plan_backward
 from jaxkern.plan.attention_forward_sm90 import best_tiling, plan_forward
-from jaxkern.plan.gemm_sm90 import GemmTile, plan_gemm
+from jaxkern.plan.gemm_sm90 import plan_gemm
+from jaxkern.plan.gemm_tile import GemmTile
 from jaxkern.plan.plan import Declined, overflow
 from tests.plan.problems import H100, attention, backward, gemm
 from tests.plan.strategies import examples

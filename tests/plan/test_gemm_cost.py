@@ -4,7 +4,7 @@ import pytest
 
 from jaxkern.plan.arithmetic import ceil_div
 from jaxkern.plan.gemm_cost import best_tiles, estimate_cycles
-from jaxkern.plan.gemm_sm90 import GemmTile
+from jaxkern.plan.gemm_tile import GemmTile
 from jaxkern.plan.hopper import FLOPS_PER_CYCLE
 from tests.plan.problems import H100, H100_PCIE, gemm
 

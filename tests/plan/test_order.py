@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxkern.plan.arithmetic import ceil_div
-from jaxkern.plan.gemm_sm90 import GemmTile, default_schedule
+from jaxkern.plan.gemm_sm90 import default_schedule
+from jaxkern.plan.gemm_tile import GemmTile
 from jaxkern.plan.order import balanced_table, even_grid, raster_band
 from tests.plan.problems import H100, H100_PCIE, H200, chosen_plan, constants, gemm
 from tests.plan.strategies import examples
