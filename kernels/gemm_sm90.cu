@@ -122,16 +122,19 @@ class Multiplier {
   DEVICE void multiply_and_promote(u32 step, u32 steps, Work meanwhile) {
     const auto factors = scales_.begin_step(step);
     ring_.wait_full();
+    Accumulator partial;
     UNROLL for (int block = 0; block < Plan::row_blocks; ++block) {
-      Accumulator partial;
-      wgmma::start<Plan::Element, PANEL_COLUMNS>(partial, a(block), b());
-      if (block == 0) meanwhile();
+      if (block == 0) {
+        wgmma::start<Plan::Element, PANEL_COLUMNS>(partial, a(block), b());
+        meanwhile();
+      } else {
+        wgmma::restart<Plan::Element, PANEL_COLUMNS>(partial, a(block), b());
+      }
       wgmma::wait<0>();
       wgmma::pin(partial);
       if (block == Plan::row_blocks - 1) ring_.release_and_advance();
       float* sums = product[block].values;
       factors.for_each(block, [&](int i, float factor) { sums[i] = fmaf(partial.values[i], factor, sums[i]); });
-      wgmma::pin(product[block]);  // Or the next block starts first, and needs registers of its own.
     }
     scales_.end_step(step, steps);
   }

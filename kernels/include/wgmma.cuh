@@ -139,6 +139,16 @@ DEVICE void start(Fragment<COLUMNS>& d, A a, B b) {
   commit();
 }
 
+// As `start`, in the very registers that d has now. If the assembler could see that the old values are dead, it would
+// start this product before they are all read, in further registers, and spill.
+template <class T, int DEPTH, int COLUMNS, class A, class B>
+DEVICE void restart(Fragment<COLUMNS>& d, A a, B b) {
+  const bool never = blockIdx.z > 0;
+  fence();
+  multiply<T, DEPTH>(d, a, b, never);
+  commit();
+}
+
 // As `multiply`, with A in registers, which stay in use until the product has been waited for.
 template <class T, int DEPTH, int COLUMNS, class B>
 DEVICE void multiply_packed(Fragment<COLUMNS>& d, const Packed<T, DEPTH>& a, B b, bool accumulate) {
