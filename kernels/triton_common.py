@@ -24,17 +24,23 @@ def _remaining(start, extent: tl.constexpr):
 
 
 @triton.jit
-def _addresses(tiles, at, rows: tl.constexpr, columns: tl.constexpr):
+def _addresses(tiles, at, axis: tl.constexpr, end, transposed: tl.constexpr):
     """Pointers to a box's elements, and which of them exist."""
     layout: tl.constexpr = tiles.layout
+    last: tl.constexpr = len(layout.box) - 1
+    outer: tl.constexpr = (last + 1 + axis) % (last + 1)
+    rows: tl.constexpr = last if transposed else outer
+    columns: tl.constexpr = outer if transposed else last
     origin = tiles.source
-    for axis in tl.static_range(len(layout.box)):
-        origin += tl.cast(at[axis], tl.int64) * layout.strides[axis]
+    for each in tl.static_range(len(layout.box)):
+        origin += tl.cast(at[each], tl.int64) * layout.strides[each]
     row, column = tl.arange(0, layout.box[rows])[:, None], tl.arange(0, layout.box[columns])[None, :]
     mask = tl.full((layout.box[rows], layout.box[columns]), True, tl.int1)
-    if layout.ragged[rows]:
+    if end is not None:
+        mask &= (column if transposed else row) < end - at[outer]
+    if layout.ragged[rows] and (end is None or transposed):
         mask &= row < _remaining(at[rows], layout.extents[rows])
-    if layout.ragged[columns]:
+    if layout.ragged[columns] and (end is None or not transposed):
         mask &= column < _remaining(at[columns], layout.extents[columns])
     if layout.box[rows] * layout.strides[rows] >= 2**31:
         row = row.to(tl.int64)
@@ -44,36 +50,35 @@ def _addresses(tiles, at, rows: tl.constexpr, columns: tl.constexpr):
 
 
 @triton.jit
-def load_tile(tiles, at, rows: tl.constexpr = -2, transposed: tl.constexpr = False):
+def load_tile(tiles, at, rows: tl.constexpr = -2, transposed: tl.constexpr = False, end=None):
     """The box of `Tiles` that starts at the indices `at`, as a matrix of the axis `rows` by the last.
 
     Along those two it may reach past the end, where it holds zeros. Along the others it has size 1, and must exist.
     Before Hopper, Triton copies a `transposed` left operand asynchronously, which it does not do for `.T` of one.
+    Without TMA, an `end` inside the buffer may take the place of its own along `rows`.
     """
     layout: tl.constexpr = tiles.layout
     rank: tl.constexpr = len(layout.box)
     if layout.uses_tma:
+        tl.static_assert(end is None)
         tile = tiles.source.load(at).reshape(layout.box[(rank + rows) % rank], layout.box[rank - 1])
         if transposed:
             tile = tile.T
-    elif transposed:
-        pointers, mask = _addresses(tiles, at, rank - 1, (rank + rows) % rank)
-        tile = tl.load(pointers, mask, other=0)
     else:
-        pointers, mask = _addresses(tiles, at, (rank + rows) % rank, rank - 1)
-        tile = tl.load(pointers, mask, other=0)
+        pointers, mask = _addresses(tiles, at, rows, end, transposed)
+        tile = tl.load(pointers, mask, other=0.0)
     return tile
 
 
 @triton.jit
-def store_tile(tiles, at, tile, rows: tl.constexpr = -2):
+def store_tile(tiles, at, tile, rows: tl.constexpr = -2, end=None):
     """The converse of `load_tile`. It rounds to the buffer's type, and drops what lies past the end."""
     layout: tl.constexpr = tiles.layout
-    rank: tl.constexpr = len(layout.box)
     if layout.uses_tma:
+        tl.static_assert(end is None)
         tiles.source.store(at, tile.to(tiles.source.dtype).reshape(layout.box))
     else:
-        pointers, mask = _addresses(tiles, at, (rank + rows) % rank, rank - 1)
+        pointers, mask = _addresses(tiles, at, rows, end, False)
         tl.store(pointers, tile.to(tiles.source.dtype.element_ty), mask)
 
 

@@ -1,4 +1,4 @@
-"""What is done to a finished tile of a product: bias, activation, residual, and one rounding."""
+"""What is done to a finished tile of a product: bias, activation, gate, residual, and one rounding."""
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
 
 import triton
@@ -49,16 +49,29 @@ def _add(tile, addend, at, layout: tl.constexpr, plan: tl.constexpr):
 
 
 @triton.jit
-def finish(tile, epilogue, at, plan: tl.constexpr):
-    """`at` is the batch, row and column of a float32 tile. One that is wider than the result's box goes in halves."""
+def _halves(tile):
+    return tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()
+
+
+@triton.jit
+def finish(tile, gate, epilogue, at, end, plan: tl.constexpr):
+    """`at` is the batch, row and column of a float32 tile. One that is wider than the result's box goes in halves.
+
+    `gate` is the same tile of the gate's product, and rows from `end` on are left alone. Either may be `None`.
+    """
     half: tl.constexpr = tile.shape[1] // 2
     if half >= epilogue.out.layout.box[2]:
-        left, right = tile.reshape(tile.shape[0], 2, half).permute(0, 2, 1).split()
-        finish(left, epilogue, at, plan)
-        finish(right, epilogue, (at[0], at[1], at[2] + half), plan)
+        tiles = _halves(tile)
+        if gate is not None:
+            gates = _halves(gate)
+        for side in tl.static_range(2):
+            corner = at[0], at[1], at[2] + side * half
+            finish(tiles[side], None if gate is None else gates[side], epilogue, corner, end, plan)
     else:
         tile = _add(tile, epilogue.bias, at, plan.Bias, plan)
         if epilogue.preactivation is not None:
-            store_tile(epilogue.preactivation, at, tile)
-        tile = _add(activate(tile, plan.activation), epilogue.residual, at, plan.Residual, plan)
-        store_tile(epilogue.out, at, tile)
+            store_tile(epilogue.preactivation, at, tile, end=end)
+        if epilogue.gate_preactivation is not None:
+            store_tile(epilogue.gate_preactivation, at, gate, end=end)
+        tile = activate(tile, plan.activation) if gate is None else activate(gate, plan.activation) * tile
+        store_tile(epilogue.out, at, _add(tile, epilogue.residual, at, plan.Residual, plan), end=end)

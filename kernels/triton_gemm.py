@@ -6,6 +6,8 @@ import triton.language as tl
 
 from jaxkern.kernels.triton_common import broadcast_index, load_tile, store_tile
 from jaxkern.kernels.triton_epilogue import finish
+from jaxkern.kernels.triton_fp8 import load_scales, widen
+from jaxkern.kernels.triton_groups import count_blocks, read_span
 
 
 @triton.jit
@@ -18,39 +20,97 @@ def _locate(index, raster: tl.constexpr):
 
 
 @triton.jit
-def _load(tiles, batch, row, column, layout: tl.constexpr):
+def _load(factor, matrix, row, column, end, layout: tl.constexpr, plan: tl.constexpr):
     """A tile of an operand as the product reads it, however it is stored."""
+    own = broadcast_index(matrix, layout.batch)
     if layout.transposed:
-        tile = load_tile(tiles, (broadcast_index(batch, layout.batch), column, row), transposed=True)
+        tile = load_tile(factor.tiles, (own, column, row), transposed=True, end=end)
     else:
-        tile = load_tile(tiles, (broadcast_index(batch, layout.batch), row, column))
+        tile = load_tile(factor.tiles, (own, row, column), end=end)
+    if layout.widened:
+        tile = widen(tile, plan.Element)
     return tile
 
 
 @triton.jit
-def _multiply_tile(a, b, epilogue, index, plan: tl.constexpr):
-    matrix, row, column = _locate(index, plan.Raster)
-    row, column = row * plan.rows, column * plan.columns
-    batch, first_step, end_step = matrix, 0, plan.steps
-    if plan.parts > 1:
-        batch, first_step = matrix % plan.batch, matrix // plan.batch * plan.part_steps
-        end_step = tl.minimum(first_step + plan.part_steps, plan.steps)
-
-    total = tl.zeros((plan.rows, plan.columns), tl.float32)
-    for step in range(first_step, end_step):
-        depth = step * plan.depth
-        left, right = _load(a, batch, row, depth, plan.A), _load(b, batch, depth, column, plan.B)
+def _accumulate(total, left, row_scales, factor, at, end, layout: tl.constexpr, plan: tl.constexpr):
+    """Adds one step of the product with B, or with the gate."""
+    matrix, depth, column = at
+    right = _load(factor, matrix, depth, column, end, layout, plan)
+    if plan.promotes:  # Triton would fold a plain sum back into the product.
+        scales = row_scales[:, None] * load_scales(factor.scales, matrix, column, depth, layout.Scales)[None, :]
+        total = tl.fma(tl.dot(left, right, input_precision=plan.precision), scales, total)
+    else:
         total = tl.dot(left, right, total, input_precision=plan.precision)
-    finish(total, epilogue, (matrix, row, column), plan.Epilogue)
+    return total
 
 
 @triton.jit
-def gemm(a, b, epilogue, plan: tl.constexpr):
+def _scale(total, a, factor, at, layout: tl.constexpr, plan: tl.constexpr):
+    """Applies the scales that are the same all along k."""
+    matrix, row, column = at
+    if a.scales is not None or factor.scales is not None:
+        row_scales = load_scales(a.scales, matrix, row, None, plan.A.Scales)
+        total *= row_scales[:, None] * load_scales(factor.scales, matrix, column, None, layout.Scales)[None, :]
+    return total
+
+
+@triton.jit
+def _multiply(a, b, gate, at, origin, steps, end, plan: tl.constexpr):
+    """A tile's products with B and with the gate, over `steps` from `origin` along k, and no further than any `end`."""
+    matrix, row, column = at
+    total, gate_total = tl.zeros((plan.rows, plan.columns), tl.float32), tl.zeros((plan.rows, plan.columns), tl.float32)
+    # Unless a loop names its stages, Triton loads ahead only what feeds a product, which scales do not.
+    for step in tl.range(0, steps, num_stages=plan.stages if plan.promotes else None):
+        depth = origin + step * plan.depth
+        left = _load(a, matrix, row, depth, end, plan.A, plan)
+        row_scales = load_scales(a.scales, matrix, row, depth, plan.A.Scales)
+        total = _accumulate(total, left, row_scales, b, (matrix, depth, column), end, plan.B, plan)
+        if plan.gated:
+            gate_total = _accumulate(gate_total, left, row_scales, gate, (matrix, depth, column), end, plan.Gate, plan)
+    if plan.gated:
+        gate_total = _scale(gate_total, a, gate, at, plan.Gate, plan)
+    return _scale(total, a, b, at, plan.B, plan), gate_total
+
+
+@triton.jit
+def _make_tile(a, b, gate, spans, epilogue, index, plan: tl.constexpr):
+    """Operands see a group as one more batch axis. Results see it so along k, and a part of a split k likewise."""
+    matrix, tile_row, tile_column = _locate(index, plan.Raster)
+    row, column = tile_row * plan.rows, tile_column * plan.columns
+    if plan.ragged == "m":
+        group, row, end = read_span(spans, matrix * plan.Raster.rows + tile_row)
+        if row < end:
+            at = matrix * plan.groups + group, row, column
+            total, gate_total = _multiply(a, b, gate, at, 0, plan.steps, None, plan)
+            finish(total, gate_total if plan.gated else None, epilogue, (matrix, row, column), end, plan.Epilogue)
+    elif plan.ragged == "k":
+        _, start, end = read_span(spans, matrix)
+        if plan.A.transposed:
+            steps = count_blocks(end - start, plan.depth)
+            total, _gate = _multiply(a, b, gate, (matrix, row, column), start, steps, end, plan)
+        else:  # Groups hold whole steps.
+            first = count_blocks(start, plan.depth)
+            steps = count_blocks(end, plan.depth) - first
+            total, _gate = _multiply(a, b, gate, (matrix, row, column), first * plan.depth, steps, None, plan)
+        # An empty group is zero whatever its scales are.
+        finish(tl.where(steps > 0, total, 0.0), None, epilogue, (matrix, row, column), None, plan.Epilogue)
+    else:
+        batch, first, steps = matrix, 0, plan.steps
+        if plan.parts > 1:
+            batch, first = matrix % plan.batch, matrix // plan.batch * plan.part_steps
+            steps = tl.minimum(plan.part_steps, plan.steps - first)
+        total, gate_total = _multiply(a, b, gate, (batch, row, column), first * plan.depth, steps, None, plan)
+        finish(total, gate_total if plan.gated else None, epilogue, (matrix, row, column), None, plan.Epilogue)
+
+
+@triton.jit
+def gemm(a, b, gate, spans, epilogue, plan: tl.constexpr):
     if plan.ctas < plan.tiles:  # Flattened, the loops load the next tile's operands under this one's epilogue.
         for index in tl.range(tl.program_id(0), plan.tiles, plan.ctas, flatten=True):
-            _multiply_tile(a, b, epilogue, index, plan)
+            _make_tile(a, b, gate, spans, epilogue, index, plan)
     else:
-        _multiply_tile(a, b, epilogue, tl.program_id(0), plan)
+        _make_tile(a, b, gate, spans, epilogue, tl.program_id(0), plan)
 
 
 @triton.jit
@@ -61,7 +121,7 @@ def sum_parts(parts, epilogue, plan: tl.constexpr):
     total = load_tile(parts, (batch, row, column))
     for part in tl.static_range(1, plan.parts):
         total += load_tile(parts, (part * plan.batch + batch, row, column))
-    finish(total, epilogue, (batch, row, column), plan.Epilogue)
+    finish(total, None, epilogue, (batch, row, column), None, plan.Epilogue)
 
 
 @triton.jit

@@ -18,6 +18,8 @@ LANGUAGE_LOCK = threading.RLock()
 
 DTYPES = {
     "bool": tl.int1,
+    "float8_e4m3fn": tl.float8e4nv,
+    "float8_e5m2": tl.float8e5,
     **{name: getattr(tl, name) for name in ("bfloat16", "float16", "float32", "float64")},
     **{f"{sign}int{bits}": getattr(tl, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)},
 }

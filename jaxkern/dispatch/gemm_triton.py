@@ -1,10 +1,14 @@
-"""The rule of `gemm` on any GPU."""
+"""The rule of `gemm` and `ragged_dot` on any GPU."""
+
+import math
 
 from jaxkern.dispatch.rules import Request, Verdict
 from jaxkern.dispatch.triton_support import check_triton
 from jaxkern.plan.gemm_operands import fold_batch
-from jaxkern.plan.gemm_triton import count_tiles, plan_gemm
-from jaxkern.plan.gemm_triton_cost import best_tile
+from jaxkern.plan.gemm_rewrites import Rewritten
+from jaxkern.plan.gemm_triton import TritonTile, count_tiles, plan_gemm
+from jaxkern.plan.gemm_triton_cost import best_tile, estimate_cycles, pass_cycles, unfused_cycles
+from jaxkern.plan.gemm_triton_fp8 import rewritten_for_triton, varying_depths, wide_type
 from jaxkern.plan.plan import Declined
 from jaxkern.plan.problem import MAX_AXIS, GemmProblem
 from jaxkern.plan.target import Target
@@ -12,17 +16,36 @@ from jaxkern.plan.triton_launch import ELEMENT_TYPES
 
 
 def decide_triton(problem: GemmProblem, target: Target, request: Request) -> Verdict:
-    if problem.ragged or problem.gate or problem.has_fp8:
-        return Declined("takes no groups, gate or fp8")
-    if declined := check_triton(target, problem.a.dtype, problem.algorithm):
+    if declined := check_triton(target, wide_type(problem), problem.algorithm):
         return declined
     for name, array in (("result", problem.out), ("bias", problem.bias), ("residual", problem.residual)):
         if array and array.dtype not in ELEMENT_TYPES:
             return Declined(f"takes a {name} of {', '.join(ELEMENT_TYPES)}, not {array.dtype}")
-    if not request.insists_on_kernel:
+    is_optional = not (request.insists_on_kernel or problem.ragged)  # XLA's ragged products are several times slower.
+    if is_optional and not (problem.gate or varying_depths(problem)):
         # On Hopper, tf32 products only draw level with cuBLAS. No other GPU has been timed.
-        return Declined(f"has not been measured faster than XLA for {problem.a.dtype} on {target.arch}")
-    tile = best_tile(problem, target, invariant=request.batch_invariant)
-    if (tiles := count_tiles(fold_batch(problem), tile)) + target.sm_count > MAX_AXIS:
+        types = " x ".join(problem.element_types)
+        return Declined(f"has not been measured faster than XLA for {types} on {target.arch}")
+
+    rewritten = rewritten_for_triton(problem, target, invariant=request.batch_invariant)
+    tile = best_tile(rewritten.problem, target, invariant=request.batch_invariant)
+    if is_optional and (declined := _check_saving(problem, rewritten, target, tile)):
+        return declined
+    tiles = max(count_tiles(fold_batch(rewritten.problem), tile), math.prod(problem.batch) * problem.groups)
+    if tiles + target.sm_count > MAX_AXIS:
         return Declined(f"counts tiles in 32 bits, and there would be {tiles}")
-    return plan_gemm(problem, target, tile)
+    return rewritten.around(plan_gemm(rewritten.problem, target, tile))
+
+
+def _check_saving(problem: GemmProblem, rewritten: Rewritten, target: Target, tile: TritonTile) -> Declined | None:
+    """Fusing a gate or block scales must save more than the product could lose to cuBLAS."""
+    if rewritten.problem.element_types != problem.element_types:
+        return Declined("would dequantize an operand first, as XLA does")
+    copies = [problem.a] * problem.transpose_a + [problem.b, problem.gate] * (not problem.transpose_b)
+    copied = sum(array.bytes for array in copies if array and rewritten.rewrites)
+    cycles = estimate_cycles(fold_batch(rewritten.problem), target, tile) + pass_cycles(target, 2 * copied) * bool(
+        copied
+    )
+    if cycles > unfused_cycles(problem, target):
+        return Declined(f"saves too few bytes and launches at k = {problem.k} to be sure of beating XLA's own products")
+    return None

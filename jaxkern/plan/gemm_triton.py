@@ -1,20 +1,30 @@
 """Turns a product and a choice of tile into launches of `triton_gemm.py`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from jaxkern.plan.arithmetic import ceil_div
-from jaxkern.plan.gemm_operands import fold_batch
+from jaxkern.plan.gemm_operands import declare_buffers, fold_batch
+from jaxkern.plan.gemm_triton_fp8 import (
+    as_loaded,
+    multiplies_fp8,
+    product_itemsize,
+    promotes,
+    scale_constants,
+    varying_depths,
+    wide_type,
+)
+from jaxkern.plan.gemm_triton_groups import list_spans, tile_rows
 from jaxkern.plan.hopper import row_padding
 from jaxkern.plan.launch import Constants, Launch, Symbol
 from jaxkern.plan.order import even_grid, raster_band
 from jaxkern.plan.plan import Buffer, Plan, PlanBuilder
-from jaxkern.plan.problem import GemmProblem, broadcast_terms
+from jaxkern.plan.problem import FP8_TYPES, Array, GemmProblem, broadcast_terms
 from jaxkern.plan.sum_parts import Epilogue, parts_array
 from jaxkern.plan.target import Target
-from jaxkern.plan.triton_launch import Argument, Tiles, tiles_of, triton_launch
+from jaxkern.plan.triton_launch import Argument, tiles_of, triton_launch
 
 WARPGROUP_ROWS = 64
 _BARRIER_BYTES = 1024
@@ -28,7 +38,7 @@ class TritonTile:
     """A CTA's tile, and the `depth` of k that it takes in a step.
 
     With `parts`, that many CTAs each take a share of k, and a second launch adds up their float32 results. A
-    `persistent` grid has at most one CTA for each SM.
+    `persistent` grid has at most one CTA for each SM. With a gate, the tile has its `columns` of both products.
     """
 
     rows: int
@@ -48,10 +58,21 @@ class TritonTile:
 class _Factor(NamedTuple):
     matrices: Buffer
     transposed: bool
+    scales: Buffer | None
+
+
+def count_products(problem: GemmProblem) -> int:
+    return 2 if problem.gate else 1
+
+
+def count_results(problem: GemmProblem) -> int:
+    return 1 + count_products(problem) * problem.return_preactivation
 
 
 def count_tiles(problem: GemmProblem, tile: TritonTile) -> int:
-    return tile.parts * math.prod(problem.batch) * ceil_div(problem.m, tile.rows) * ceil_div(problem.n, tile.columns)
+    """Of a product that is ragged along m, the most that there can be."""
+    matrices = tile.parts * math.prod(problem.out.shape[:-2])
+    return matrices * tile_rows(problem, tile.rows) * ceil_div(problem.n, tile.columns)
 
 
 def part_steps(problem: GemmProblem, tile: TritonTile) -> int:
@@ -59,7 +80,7 @@ def part_steps(problem: GemmProblem, tile: TritonTile) -> int:
 
 
 def stage_bytes(problem: GemmProblem, tile: TritonTile) -> int:
-    return (tile.rows + tile.columns) * tile.depth * problem.a.itemsize
+    return (tile.rows * problem.a.itemsize + count_products(problem) * tile.columns * problem.b.itemsize) * tile.depth
 
 
 def multiplies_from_shared_memory(problem: GemmProblem, target: Target, rows: int) -> bool:
@@ -74,8 +95,19 @@ def copied_operands(problem: GemmProblem, target: Target, tile: TritonTile) -> t
     Products from shared memory read tf32 only with k contiguous. If Triton transposes each step, they take three times
     as long.
     """
-    needs_k_last = problem.a.itemsize == 4 and multiplies_from_shared_memory(problem, target, tile.rows)
-    return needs_k_last and problem.transpose_a, needs_k_last and not problem.transpose_b
+    may_copy = multiplies_from_shared_memory(problem, target, tile.rows) and problem.ragged != "k"
+    copies_a, copies_b = (may_copy and array.itemsize == 4 for array in (problem.a, problem.b))
+    return copies_a and problem.transpose_a, copies_b and not problem.transpose_b
+
+
+def restaged_bytes(problem: GemmProblem, target: Target, tile: TritonTile) -> int:
+    """What a step writes back to shared memory for its products, after widening or transposing it in registers."""
+    if not multiplies_from_shared_memory(problem, target, tile.rows):
+        return 0
+    itemsize = product_itemsize(problem, target)
+    is_turned = itemsize == 4 and problem.ragged == "k" and problem.transpose_a
+    sides = ((problem.a, tile.rows), (problem.b, count_products(problem) * tile.columns))
+    return sum(size for array, size in sides if is_turned or array.itemsize < itemsize) * tile.depth * itemsize
 
 
 def _store_columns(problem: GemmProblem, tile: TritonTile) -> int:
@@ -88,46 +120,50 @@ def _staged_itemsize(problem: GemmProblem, tile: TritonTile) -> int:
     """The bytes that each element of a piece may take in shared memory. A residual may be there as float32."""
     if tile.parts > 1:
         return 4
-    return problem.out.itemsize * (1 + problem.return_preactivation) + 4 * bool(problem.residual)
+    return problem.out.itemsize * count_results(problem) + 4 * bool(problem.residual)
 
 
 def shared_bytes(problem: GemmProblem, target: Target, tile: TritonTile) -> int:
     """At least what Triton takes. Operands that go through registers need one buffer fewer than there are stages."""
     buffers = tile.stages - (not multiplies_from_shared_memory(problem, target, tile.rows))
-    ring = buffers * stage_bytes(problem, tile)
+    scales = sum(
+        tile.rows if side == "a" else count_products(problem) * tile.columns for side in varying_depths(problem)
+    )
+    ring = buffers * (stage_bytes(problem, tile) + 4 * scales) + restaged_bytes(problem, target, tile)
     store = tile.rows * _store_columns(problem, tile) * _staged_itemsize(problem, tile)
     return (ring + store if tile.persistent else max(ring, store)) + _BARRIER_BYTES
 
 
 def plan_gemm(original: GemmProblem, target: Target, tile: TritonTile) -> Plan:
+    """Its operands must be as `rewritten_for_triton` leaves them."""
     problem = fold_batch(original)
     builder = PlanBuilder()
-    a, b = builder.operand(problem.a), builder.operand(problem.b)
-    bias, residual = map(builder.optional_operand, (problem.bias, problem.residual))
-    out = builder.result(original.out).viewed_as(problem.out.shape)
-    preactivation = builder.result(original.out).viewed_as(problem.out.shape) if problem.return_preactivation else None
-    final = Epilogue(out, preactivation, bias, residual, problem.activation)
+    operands, final = declare_buffers(builder, original, problem)
     summary = str(tile) + ", the batch as further rows" * (problem.m != original.m)
-    if problem.a.dtype == "float32":
+    if problem.has_fp8 and not multiplies_fp8(problem, target):
+        summary += f", fp8 widened to {wide_type(problem)} as it is loaded"
+    if "float32" in problem.element_types:
         summary += ", in full float32" if problem.full_precision else ", in tf32"
 
-    factors = []
-    copies = copied_operands(problem, target, tile)
-    for name, buffer, transposed, copied in zip(
-        "ab", (a, b), (problem.transpose_a, problem.transpose_b), copies, strict=True
-    ):
+    factors = {}
+    copies_a, copies_b = copied_operands(problem, target, tile)
+    for name in ("a", "b", "gate")[: 1 + count_products(problem)]:
+        buffer, scales = as_loaded(operands[name], target), operands.get(f"{name}_scales")
+        transposed, copied = (problem.transpose_a, copies_a) if name == "a" else (problem.transpose_b, copies_b)
         matrices = _transposed_copy(builder, buffer, target) if copied else _padded(builder, buffer)
-        factors.append(_Factor(matrices, transposed != copied))
+        factors[name] = _Factor(matrices, transposed != copied, scales and as_loaded(scales, target))
         if copied:
             summary += f", {name} transposed by a copy"
         elif row_padding(buffer.array):
             summary += f", rows of {name} padded by a copy"
 
     if tile.parts == 1:
-        builder.launch(_product(problem, target, tile, factors, final))
+        spans = list_spans(builder, problem, target, tile.rows, operands, final) if problem.ragged else None
+        builder.launch(_product(problem, target, tile, factors, spans, final))
     else:
+        assert not any((problem.ragged, problem.gate))
         parts = builder.scratch(parts_array(tile.parts, problem.out))
-        builder.launch(_product(problem, target, tile, factors, Epilogue(parts)))
+        builder.launch(_product(problem, target, tile, factors, None, Epilogue(parts)))
         builder.launch(_sum_parts(parts, final, target))
     return builder.build(summary)
 
@@ -166,45 +202,83 @@ def _transposed_copy(builder: PlanBuilder, operand: Buffer, target: Target) -> B
     return copy
 
 
+def _matrix_terms(problem: GemmProblem, array: Array) -> tuple[int, ...]:
+    """The `broadcast_terms` of an operand, with the groups as one more batch axis."""
+    return broadcast_terms((*array.shape[:-2], 1)[: len(problem.batch) + 1], (*problem.batch, problem.groups))
+
+
+def _describe_factor(
+    problem: GemmProblem, target: Target, tile: TritonTile, name: str, factor: _Factor
+) -> tuple[Argument, Constants]:
+    side, size = ("a", tile.rows) if name == "a" else ("b", tile.columns)
+    box = (1, size, tile.depth) if factor.transposed == (side == "b") else (1, tile.depth, size)
+    # TMA cannot stop at a group's end. Scalar products cannot read its swizzled tiles in place, and Triton would copy
+    # each once more.
+    tma = not (problem.full_precision or (problem.ragged == "k" and problem.transpose_a))
+    tiles = tiles_of(factor.matrices, box, target, tma=tma, on_grid=side == "b" or problem.ragged != "m")
+    scales, array = factor.scales and factor.scales.array, problem.operands[name]
+    constants = Constants.of(
+        transposed=factor.transposed,
+        widened=array.dtype in FP8_TYPES and not multiplies_fp8(problem, target),
+        batch=_matrix_terms(problem, array),
+        Scales=scale_constants(problem, side, scales, size, _matrix_terms(problem, scales))
+        if scales
+        else Constants(()),
+    )
+    return {"tiles": tiles, "scales": factor.scales}, constants
+
+
+def _raster(problem: GemmProblem, target: Target, tile: TritonTile) -> Constants:
+    """Along m, a band is no higher than a group of the mean size, since other groups have other weights."""
+    m = ceil_div(problem.m, problem.groups) if problem.ragged == "m" else problem.m
+    k = problem.k // (problem.groups if problem.ragged == "k" else tile.parts)
+    a_bytes, b_bytes = m * k * problem.a.itemsize, count_products(problem) * problem.n * k * problem.b.itemsize
+    band = raster_band(ceil_div(m, tile.rows), a_bytes, b_bytes, target.l2_partition_bytes)
+    return Constants.of(rows=tile_rows(problem, tile.rows), columns=ceil_div(problem.n, tile.columns), band=band)
+
+
 def _product(
-    problem: GemmProblem, target: Target, tile: TritonTile, factors: Sequence[_Factor], epilogue: Epilogue
+    problem: GemmProblem,
+    target: Target,
+    tile: TritonTile,
+    factors: Mapping[str, _Factor],
+    spans: Buffer | None,
+    epilogue: Epilogue,
 ) -> Launch:
-    a, b = factors
     tiles = count_tiles(problem, tile)
     ctas = even_grid(tiles, target.sm_count) if tile.persistent else tiles
-    tile_rows = ceil_div(problem.m, tile.rows)
-    a_bytes, b_bytes = (extent * problem.k // tile.parts * problem.a.itemsize for extent in (problem.m, problem.n))
-    band = raster_band(tile_rows, a_bytes, b_bytes, target.l2_partition_bytes)
+    described = {name: _describe_factor(problem, target, tile, name, factor) for name, factor in factors.items()}
     constants = Constants.of(
         rows=tile.rows,
         columns=tile.columns,
         depth=tile.depth,
+        stages=tile.stages,
         batch=math.prod(problem.batch),
         steps=ceil_div(problem.k, tile.depth),
         parts=tile.parts,
         part_steps=part_steps(problem, tile),
         tiles=tiles,
         ctas=ctas,
+        ragged=Symbol(problem.ragged or "none"),
+        groups=problem.groups,
+        gated=problem.gate is not None,
+        promotes=promotes(problem, target),
         precision=Symbol("ieee" if problem.full_precision else "tf32"),
-        A=Constants.of(transposed=a.transposed, batch=broadcast_terms(problem.a.shape[:-2], problem.batch)),
-        B=Constants.of(transposed=b.transposed, batch=broadcast_terms(problem.b.shape[:-2], problem.batch)),
-        Raster=Constants.of(rows=tile_rows, columns=ceil_div(problem.n, tile.columns), band=band),
+        Element=Symbol(wide_type(problem)),
+        Raster=_raster(problem, target, tile),
         Epilogue=_epilogue_constants(epilogue),
+        **{name.title(): layout for name, (_, layout) in described.items()},
     )
-
-    def tiles_of_factor(factor: _Factor, rows: int, columns: int) -> Tiles:
-        box = (1, columns, rows) if factor.transposed else (1, rows, columns)
-        # Scalar products cannot read TMA's swizzled tiles in place, and Triton would copy each once more.
-        return tiles_of(factor.matrices, box, target, tma=not problem.full_precision, on_grid=True)
-
+    box = (1, tile.rows, _store_columns(problem, tile))
     arguments: dict[str, Argument] = {
-        "a": tiles_of_factor(a, tile.rows, tile.depth),
-        "b": tiles_of_factor(b, tile.depth, tile.columns),
-        "epilogue": _epilogue_arguments(epilogue, (1, tile.rows, _store_columns(problem, tile)), target, tma=True),
+        **{name: described[name][0] if name in described else None for name in ("a", "b", "gate")},
+        "spans": spans,
+        "epilogue": _epilogue_arguments(epilogue, box, target, tma=problem.ragged != "m"),
     }
-    shape = f"{problem.a.dtype}_{problem.m}x{problem.n}x{problem.k}_{problem.layout}_{tile.rows}x{tile.columns}"
+    shape = f"{problem.m}x{problem.n}x{problem.k}_{problem.layout}_{tile.rows}x{tile.columns}"
+    groups = [f"{problem.groups}_groups_along_{problem.ragged}"] if problem.ragged else []
     return triton_launch(
-        "_".join(["jaxkern_gemm_triton", shape, *problem.epilogue]),
+        "_".join(["jaxkern_gemm_triton", *problem.element_types, shape, *groups, *problem.epilogue]),
         "triton_gemm.gemm",
         target,
         constants,
@@ -250,11 +324,9 @@ def _as_matrices(buffer: Buffer) -> Buffer:
 
 
 def _epilogue_arguments(epilogue: Epilogue, box: tuple[int, ...], target: Target, *, tma: bool) -> Argument:
-    out, preactivation = (
-        buffer and tiles_of(_as_matrices(buffer), box, target, tma=tma)
-        for buffer in (epilogue.out, epilogue.preactivation)
-    )
-    return {"out": out, "preactivation": preactivation, "bias": epilogue.bias, "residual": epilogue.residual}
+    results = {name: getattr(epilogue, name) for name in ("out", "preactivation", "gate_preactivation")}
+    tiles = {name: buffer and tiles_of(_as_matrices(buffer), box, target, tma=tma) for name, buffer in results.items()}
+    return {**tiles, "bias": epilogue.bias, "residual": epilogue.residual}
 
 
 def _epilogue_constants(epilogue: Epilogue) -> Constants:

@@ -1,11 +1,12 @@
 """Chooses the Triton product's tile by an estimate of its time, in SM cycles.
 
 Rates are rounded from each architecture's published figures. The weights are rounded from a least-squares fit to
-timings on an H200, and serve for all.
+timings of dense products on an H200, and serve for all. Those of fp8 are counts of instructions.
 """
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -14,12 +15,16 @@ from jaxkern.plan.gemm_operands import fold_batch
 from jaxkern.plan.gemm_triton import (
     TritonTile,
     copied_operands,
+    count_products,
+    count_results,
     count_tiles,
     multiplies_from_shared_memory,
     part_steps,
+    restaged_bytes,
     shared_bytes,
     stage_bytes,
 )
+from jaxkern.plan.gemm_triton_fp8 import most_depth, product_itemsize, promotes, varying_depths, wide_type
 from jaxkern.plan.hopper import row_padding
 from jaxkern.plan.problem import GemmProblem
 from jaxkern.plan.sum_parts import parts_array
@@ -28,6 +33,7 @@ from jaxkern.plan.triton_launch import WARP_THREADS
 
 # Rows, columns and warps. No thread has over 128 accumulators.
 _SHAPES = ((128, 256, 8), (256, 128, 8), (128, 128, 8), (128, 128, 4), (128, 64, 4), (64, 128, 4), (64, 64, 4))
+_PROMOTING_SHAPES = ((128, 64, 8), (64, 32, 4))  # For a gate, whose two sums each have a step's product beside them.
 _SKINNY_SHAPES = ((32, 128, 4), (32, 64, 4), (16, 128, 4), (16, 64, 4))
 _MOST_SKINNY_ROWS = 128
 _DEPTH_BYTES = (64, 128, 256)
@@ -38,6 +44,7 @@ _MIN_STEPS_IN_A_PART = 4
 _MAX_SPLIT_WAVES = 4  # Bounds the float32 parts to a few tiles for each SM, whatever the problem's size.
 _SM_REGISTERS, _THREAD_REGISTERS = 65536, 255
 _ADDRESS_REGISTERS, _OTHER_REGISTERS = 24, 48
+_LEAST_SHARE_OF_CUBLAS = 0.75  # Of its speed, which the dense product has reached on every shape of the benchmark.
 _INVARIANT_ROWS = 512  # Between decoding and prefill, since one tile must serve both.
 
 
@@ -61,6 +68,9 @@ class Weights:
     l2: float = 1.15
     load_latency: float = 700.0
     step: float = 20.0
+    # For each element of a step's product that is promoted, and of its operands that a warp widens.
+    promote: float = 1 / 100
+    widen: float = 1 / 32
     # The epilogue, for each element of the tile.
     store: float = 0.15
     unaligned_store: float = 0.05
@@ -77,14 +87,15 @@ WEIGHTS = Weights()
 
 def _registers(problem: GemmProblem, target: Target, tile: TritonTile) -> int:
     """Of a thread: accumulators, and either a step's operands or what the epilogue holds beside them."""
-    threads = tile.warps * WARP_THREADS
-    operands = 0
+    threads, products = tile.warps * WARP_THREADS, count_products(problem)
+    operands = restaged_bytes(problem, target, tile)
     if not multiplies_from_shared_memory(problem, target, tile.rows):
-        operands = stage_bytes(problem, tile) * (4 if problem.full_precision else 1)
-        operands += 4 * _ADDRESS_REGISTERS * threads
-    halves = bool(problem.residual or row_padding(problem.out)) * (1 + problem.return_preactivation)
+        operands = (tile.rows + products * tile.columns) * tile.depth * product_itemsize(problem, target)
+        operands = operands * (4 if problem.full_precision else 1) + 4 * _ADDRESS_REGISTERS * threads
+    halves = bool(problem.residual or row_padding(problem.out)) * count_results(problem)
     elements = tile.rows * tile.columns
-    return (elements + max(operands // 4, elements * halves // 2)) // threads + _OTHER_REGISTERS
+    in_loop = operands // 4 + products * elements * promotes(problem, target)
+    return (products * elements + max(in_loop, elements * halves // 2)) // threads + _OTHER_REGISTERS
 
 
 def _resident_ctas(problem: GemmProblem, target: Target, tile: TritonTile) -> int:
@@ -92,15 +103,33 @@ def _resident_ctas(problem: GemmProblem, target: Target, tile: TritonTile) -> in
     return min(by_registers, target.shared_bytes // shared_bytes(problem, target, tile))
 
 
+def _depths(problem: GemmProblem, target: Target, rows: int) -> list[int]:
+    lengths = _DEPTH_BYTES
+    if problem.full_precision:  # Scalar products hold a step in registers.
+        lengths = lengths[:1]
+    elif multiplies_from_shared_memory(problem, target, rows):
+        lengths = tuple(length for length in lengths if length >= _SWIZZLE_BYTES)
+    return sorted({min(length // product_itemsize(problem, target), most_depth(problem)) for length in lengths})
+
+
+def _shapes(problem: GemmProblem, target: Target) -> Iterator[tuple[int, int, int]]:
+    rows = problem.m // problem.groups if problem.ragged == "m" else problem.m
+    for height, width, warps in (*_SHAPES, *_SKINNY_SHAPES * (rows <= _MOST_SKINNY_ROWS)):
+        yield height, width // count_products(problem), warps
+    if promotes(problem, target):
+        yield from _PROMOTING_SHAPES
+
+
 def candidate_tiles(problem: GemmProblem, target: Target, *, may_split: bool = True) -> Iterator[TritonTile]:
-    shapes = (*_SHAPES, *_SKINNY_SHAPES * (problem.m <= _MOST_SKINNY_ROWS))
-    depths = _DEPTH_BYTES[:1] if problem.full_precision else _DEPTH_BYTES  # Scalar products hold a step in registers.
-    for (rows, columns, warps), depth_bytes, stages in itertools.product(shapes, depths, _STAGES):
-        tile = TritonTile(rows, columns, depth_bytes // problem.a.itemsize, warps, stages)
-        if depth_bytes < _SWIZZLE_BYTES and multiplies_from_shared_memory(problem, target, rows):
-            continue
+    may_persist = target.arch == "sm_90" and not (problem.ragged or problem.has_fp8)
+    may_split = may_split and not (problem.ragged or problem.gate)
+    for tile in (
+        TritonTile(rows, columns, depth, warps, stages)
+        for rows, columns, warps in _shapes(problem, target)
+        for depth, stages in itertools.product(_depths(problem, target, rows), _STAGES)
+    ):
         tiles, variants = count_tiles(problem, tile), [tile]
-        if tiles > target.sm_count and target.arch == "sm_90" and multiplies_from_shared_memory(problem, target, rows):
+        if tiles > target.sm_count and may_persist and multiplies_from_shared_memory(problem, target, tile.rows):
             variants.append(replace(tile, persistent=True))
         if tiles < target.sm_count and may_split:
             steps = part_steps(problem, tile)
@@ -117,44 +146,70 @@ def _slowest(*cycles: float) -> float:
     return float(sum(each**5 for each in cycles) ** (1 / 5))
 
 
+def _likely_work(problem: GemmProblem, tile: TritonTile) -> tuple[int, float]:
+    """The tiles, and the steps of each. Groups are taken to be about equal, and to end anywhere in a tile or a step."""
+    if problem.ragged == "m":
+        groups = min(problem.groups, problem.m)
+        rows = max(groups, problem.m // tile.rows + groups // 2)
+        return math.prod(problem.batch) * rows * ceil_div(problem.n, tile.columns), part_steps(problem, tile)
+    steps = problem.k / problem.groups / tile.depth + 0.5 if problem.ragged else part_steps(problem, tile)
+    return count_tiles(problem, tile), steps
+
+
 def _step_cycles(problem: GemmProblem, target: Target, tile: TritonTile, resident: int, weights: Weights) -> float:
     """What a step of one CTA adds to its SM's time."""
     rates, loaded = _RATES.get(target.arch, _OTHER_RATES), stage_bytes(problem, tile)
-    rate = rates.scalar if problem.full_precision else rates.tensor * 2 / problem.a.itemsize
+    itemsize, columns = product_itemsize(problem, target), count_products(problem) * tile.columns
+    rate = rates.scalar if problem.full_precision else rates.tensor * 2 / itemsize
     if multiplies_from_shared_memory(problem, target, tile.rows):  # Each product of 64 rows reads both operands.
-        read = tile.rows // 64 * (64 + tile.columns) * tile.depth * problem.a.itemsize
+        restaged = restaged_bytes(problem, target, tile)
+        read = tile.rows // 64 * (64 * count_products(problem) + columns) * tile.depth * itemsize + 2.0 * restaged
+        widened = restaged / itemsize
     else:  # Each warp reads the edges of its own part, which is about square.
-        read = 2 * (tile.rows * tile.columns * tile.warps) ** 0.5 * tile.depth * problem.a.itemsize
+        edge = (tile.rows * columns * tile.warps) ** 0.5 * tile.depth
+        read = edge * (problem.a.itemsize + problem.b.itemsize)
+        widened = edge * sum(array.itemsize < itemsize for array in (problem.a, problem.b))
     shared = (loaded + read) / weights.shared_bytes_per_cycle
     latency = weights.load_latency / ((tile.stages - 1) * resident)
-    tiles = count_tiles(problem, tile)
+    tiles, _ = _likely_work(problem, tile)
     l2 = weights.l2 * loaded / rates.l2 * tiles / round_up(tiles, target.sm_count)  # Idle SMs leave their share.
-    arithmetic = tile.rows * tile.columns * tile.depth / rate
-    return _slowest(arithmetic, shared, l2, latency) + weights.step / resident
+    arithmetic = tile.rows * columns * tile.depth / rate
+    conversions = weights.widen * widened + weights.promote * tile.rows * columns * promotes(problem, target)
+    return _slowest(arithmetic + conversions / resident, conversions, shared, l2, latency) + weights.step / resident
 
 
 def _epilogue_cycles(problem: GemmProblem, tile: TritonTile, weights: Weights) -> float:
     store = weights.store + weights.unaligned_store * (row_padding(problem.out) > 0)
     if tile.parts > 1:
         return tile.rows * tile.columns * 2 * store
-    each = store * problem.out.itemsize / 2 * (1 + problem.return_preactivation)
+    each = store * problem.out.itemsize / 2 * count_results(problem)
     each += weights.activation * bool(problem.activation) + weights.residual * bool(problem.residual)
     return tile.rows * tile.columns * each
 
 
+def _dram_cycles(target: Target, size: int) -> float:
+    return size / (_RATES.get(target.arch, _OTHER_RATES).dram * target.sm_count)
+
+
+def pass_cycles(target: Target, size: int, weights: Weights = WEIGHTS) -> float:
+    """Of a launch that only reads and writes this many bytes."""
+    return weights.launch + _dram_cycles(target, size)
+
+
 def estimate_cycles(problem: GemmProblem, target: Target, tile: TritonTile, weights: Weights = WEIGHTS) -> float:
-    turns = ceil_div(count_tiles(problem, tile), target.sm_count)
+    tiles, steps = _likely_work(problem, tile)
+    turns = ceil_div(tiles, target.sm_count)
     resident = 1 if tile.persistent else min(turns, _resident_ctas(problem, target, tile))
-    main_loop = part_steps(problem, tile) * _step_cycles(problem, target, tile, resident, weights)
+    main_loop = steps * _step_cycles(problem, target, tile, resident, weights)
     # CTAs that share an SM hide each other's starts and epilogues.
     starts = 1 if tile.persistent else turns / resident
     busy = turns * (main_loop + _epilogue_cycles(problem, tile, weights) / resident) + starts * weights.cta_start
 
-    bandwidth = _RATES.get(target.arch, _OTHER_RATES).dram * target.sm_count
-    traffic = sum(array.bytes for array in (problem.a, problem.b, problem.residual, problem.out) if array)
-    cycles = _slowest(busy, traffic / bandwidth)
-    for array in itertools.compress((problem.a, problem.b), copied_operands(problem, target, tile)):
-        cycles += weights.launch + 2 * array.bytes / bandwidth
+    traffic = sum(array.bytes for array in (problem.a, problem.b, problem.gate, problem.residual, problem.out) if array)
+    cycles = _slowest(busy, _dram_cycles(target, traffic))
+    copies_a, copies_b = copied_operands(problem, target, tile)
+    for array in filter(None, [problem.a] * copies_a + [problem.b, problem.gate] * copies_b):
+        cycles += pass_cycles(target, 2 * array.bytes, weights)
     if tile.parts > 1:
         cycles += weights.launch + weights.kilobyte_of_parts * parts_array(tile.parts, problem.out).bytes / 1024
     return cycles
@@ -162,7 +217,7 @@ def estimate_cycles(problem: GemmProblem, target: Target, tile: TritonTile, weig
 
 @functools.lru_cache(maxsize=1024)
 def best_tile(problem: GemmProblem, target: Target, *, invariant: bool = False) -> TritonTile:
-    """With `invariant`, k is never split, and the tile depends on neither the rows nor the batch."""
+    """With `invariant`, k is never split, and the tile depends on neither the rows, nor the groups, nor the batch."""
     problem = _with_nominal_rows(problem) if invariant else fold_batch(problem)
     tiles = candidate_tiles(problem, target, may_split=not invariant)
     return min(tiles, key=lambda tile: estimate_cycles(problem, target, tile))
@@ -175,6 +230,35 @@ def _with_nominal_rows(problem: GemmProblem) -> GemmProblem:
         problem,
         a=replace(problem.a, shape=a_shape),
         b=replace(problem.b, shape=problem.b.shape[-2:]),
+        gate=problem.gate and replace(problem.gate, shape=problem.gate.shape[-2:]),
+        group_sizes=problem.group_sizes and replace(problem.group_sizes, shape=(1,)),
         residual=problem.residual and replace(problem.residual, shape=out_shape),
-        out=replace(problem.out, shape=out_shape),
+        out=replace(problem.out, shape=(1, *out_shape) if problem.ragged == "k" else out_shape),
     )
+
+
+def unfused_cycles(problem: GemmProblem, target: Target) -> float:
+    """The least that XLA should need for a product with a gate or block scales, and no groups.
+
+    It writes both of a gate's products and reads them back, and expands each operand with block scales in memory.
+    """
+    itemsize = max(2, problem.a.itemsize, problem.b.itemsize)
+    a, b = (replace(array, dtype=wide_type(problem), itemsize=itemsize) for array in (problem.a, problem.b))
+    plain = fold_batch(
+        GemmProblem(
+            a,
+            b,
+            None,
+            None,
+            problem.out,
+            problem.transpose_a,
+            problem.transpose_b,
+            full_precision=problem.full_precision,
+        )
+    )
+    products, expanded = count_products(problem), varying_depths(problem)
+    passes = [problem.a.size * (1 + itemsize)] * ("a" in expanded)
+    passes += [problem.b.size * (1 + itemsize)] * products * ("b" in expanded)
+    passes += [3 * problem.out.bytes] * (products - 1)
+    multiplying = products * estimate_cycles(plain, target, best_tile(plain, target)) * _LEAST_SHARE_OF_CUBLAS
+    return multiplying + sum(pass_cycles(target, size) for size in passes)

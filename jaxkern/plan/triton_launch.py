@@ -23,7 +23,7 @@ A planner declares buffers with a `PlanBuilder`, as for a CUDA kernel, and adds 
 | `Buffer` | A pointer to its elements |
 | `None` | `None`, so that `if bias is not None` is settled at compile time |
 | `Tiles` | For `load_tile` and `store_tile` of `triton_common`, which use TMA or else masked pointers |
-| A dict of these | A named tuple: `operands.bias`. Pass it on or read its fields; do not assign or compare it. |
+| A dict of these | A named tuple: `operands.bias`. Do not assign or compare it, nor name a field `values`. |
 | `Constants` | Attributes, nested as they are: `plan.Bias.row_stride`. Each is a constexpr. |
 | `Symbol` | The `tl.dtype` of that name ("bfloat16"), or else the name as a string ("tf32") |
 | A tuple of integers | A tuple of constexprs |

@@ -1,0 +1,76 @@
+"""The launch before a ragged Triton product, which lists the spans of the ragged axis that its tiles work on."""
+
+import math
+from collections.abc import Mapping
+
+from jaxkern.plan.arithmetic import ceil_div
+from jaxkern.plan.launch import Constants
+from jaxkern.plan.plan import Buffer, PlanBuilder
+from jaxkern.plan.problem import Array, GemmProblem
+from jaxkern.plan.sum_parts import Epilogue
+from jaxkern.plan.target import Target
+from jaxkern.plan.triton_launch import triton_launch
+
+_ENTRY_WORDS = 4
+_LISTED_SLOTS, _CLEARED_ELEMENTS, _WARPS = 4, 4096, 4  # Of one worker.
+_LEAST_CHUNK, _MOST_CHUNK = 32, 512
+_CLEARING_WORKERS_PER_SM = 4
+
+
+def tile_rows(problem: GemmProblem, rows: int) -> int:
+    """The most rows of tiles that a matrix can have. Along m, each group that is not empty may end in a partial one."""
+    cuts = min(problem.groups, problem.m) if problem.ragged == "m" else 1
+    return (problem.m + cuts * (rows - 1)) // rows
+
+
+def list_spans(
+    builder: PlanBuilder,
+    problem: GemmProblem,
+    target: Target,
+    rows: int,
+    operands: Mapping[str, Buffer],
+    epilogue: Epilogue,
+) -> Buffer:
+    """Adds the launch, and returns its table. Along m it also writes the zeros of the rows in no group."""
+    assert problem.group_sizes
+    batch, along_m = math.prod(problem.batch), problem.ragged == "m"
+    slots, workers = problem.groups, 1
+    if along_m:
+        slots = tile_rows(problem, rows)
+        share = _CLEARING_WORKERS_PER_SM * target.sm_count // batch
+        workers = max(ceil_div(slots, _LISTED_SLOTS), min(share, problem.m * problem.n // _CLEARED_ELEMENTS))
+    chunk = min(max(1 << (problem.groups - 1).bit_length(), _LEAST_CHUNK), _MOST_CHUNK)
+    constants = Constants.of(
+        groups=problem.groups,
+        extent=problem.m if along_m else problem.k,
+        n=problem.n,
+        rows=rows * along_m,
+        slots=slots,
+        workers=workers,
+        listed=_LISTED_SLOTS,
+        cleared=_CLEARED_ELEMENTS,
+        chunk=chunk,
+        chunks=ceil_div(problem.groups, chunk),
+        sizes_batch=problem.batch_terms(problem.group_sizes),
+        first_batch=problem.batch_terms(problem.first_row) if problem.first_row else (),
+    )
+    spans = builder.scratch(Array((batch, slots, _ENTRY_WORDS), "int32", 4))
+    results = {name: getattr(epilogue, name) for name in ("out", "preactivation", "gate_preactivation")}
+    launch = triton_launch(
+        f"jaxkern_list_{problem.groups}_groups_triton",
+        "triton_groups.list_spans",
+        target,
+        constants,
+        arguments={
+            "sizes": operands["group_sizes"],
+            "first_row": operands.get("first_row"),
+            "spans": spans,
+            **(results if along_m else dict.fromkeys(results)),
+        },
+        grid=(batch * workers, 1, 1),
+        warps=_WARPS,
+        stages=1,
+        shared_bytes=2 * chunk * _LISTED_SLOTS * 8,
+    )
+    builder.launch(launch)
+    return spans
