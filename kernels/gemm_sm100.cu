@@ -17,7 +17,9 @@ constexpr int PAIR = 2;
 constexpr u32 EPILOGUE_WARPS = 8, LOADER_WARP = 8, MULTIPLIER_WARP = 9, SCHEDULER_WARP = 10;
 constexpr u32 TILES_PER_BATCH = Plan::Raster::rows * Plan::Raster::columns;
 
-using Tiles = TileRing<Plan::Tiles, LaunchControl>;
+using Scheduler = TileRing<Plan::Tiles, LaunchControl>;
+template <int THREADS>
+using Tiles = TileReader<Plan::Tiles, LaunchControl, THREADS>;
 using Operands = Ring<Plan::Operands>;
 using Accumulators = Ring<Plan::Accumulators>;
 using Memory = TensorMemory<Plan::Memory>;
@@ -29,7 +31,7 @@ static_assert(Plan::accumulator_arrivals == PAIR * EPILOGUE_WARPS);
 DEVICE u32 pair_rank() { return blockIdx.x % PAIR; }
 
 DEVICE Origin locate(u32 tile) {
-  const Cell cell = banded<Plan::Raster::rows, Plan::Raster::columns, Plan::Raster::band, true>(tile % TILES_PER_BATCH);
+  const Cell cell = banded<Plan::Raster::columns, Plan::Raster::band, true>(tile % TILES_PER_BATCH, Plan::Raster::rows);
   return {tile / TILES_PER_BATCH, (cell.row * PAIR + pair_rank()) * Plan::tile_rows, cell.column * Plan::tile_columns};
 }
 
@@ -46,9 +48,9 @@ DEVICE void load_scales(const TensorMap& map, const PairedOperands& ring, u32 ba
 }
 
 DEVICE void load(const TensorMap& a, const TensorMap& b, const TensorMap& a_scales, const TensorMap& b_scales) {
-  Tiles tiles;
+  Tiles<1> tiles;
   PairedOperands ring;
-  for (u32 tile = tiles.first(); tile != NO_TILE; tile = tiles.next<1>()) {
+  for (u32 tile; (tile = tiles.next()) != NO_TILE;) {
     const Origin at = locate(tile);
     NO_UNROLL for (u32 step = 0; step < Plan::steps; ++step, ring.advance()) {
       cluster::wait(ring.empty(), ring.phase() ^ 1);
@@ -94,10 +96,9 @@ DEVICE void multiply() {
   const Memory::Buffer<Plan::Memory::Sums> sums;
   const Memory::Buffer<Plan::Memory::AScales> a_scales;
   const Memory::Buffer<Plan::Memory::BScales> b_scales;
-  Tiles tiles;
+  Tiles<1> tiles;
   Operands ring;
-  Accumulators accumulators;
-  do {
+  for (Accumulators accumulators; tiles.next() != NO_TILE; accumulators.advance()) {
     const u32 sum = sums.address(accumulators.stage());
     cluster::wait(accumulators.empty(), accumulators.phase() ^ 1);
     NO_UNROLL for (u32 step = 0; step < Plan::steps; ++step, ring.advance()) {
@@ -117,18 +118,17 @@ DEVICE void multiply() {
       tcgen05::commit(ring.empty());
     }
     tcgen05::commit(accumulators.full());
-    accumulators.advance();
-  } while (tiles.next<1>() != NO_TILE);
+  }
 }
 
 // A warp takes all of its rows into registers at once, so the accumulator goes back before any work is done on them.
 DEVICE void finish(Output::Arrays arrays, u32 warp) {
   const Memory::Buffer<Plan::Memory::Sums> sums;
   const u32 first_row = tcgen05::first_row(warp);
-  Tiles tiles;
+  Tiles<WARP_THREADS> tiles;
   Accumulators accumulators;
   Output output(arrays, warp);
-  for (u32 tile = tiles.first(); tile != NO_TILE; tile = tiles.next<WARP_THREADS>(), accumulators.advance()) {
+  for (u32 tile; (tile = tiles.next()) != NO_TILE; accumulators.advance()) {
     Origin at = locate(tile);
     at.row += first_row;
     output.prefetch(at);
@@ -155,7 +155,7 @@ extern "C" __global__ void __launch_bounds__(Plan::threads, 1)
   const u32 warp = warp_index();
   if (warp == LOADER_WARP && elect_one()) tma::prefetch_maps(a, b, a_scales, b_scales, out_map);
   if (warp == MULTIPLIER_WARP && elect_one()) {
-    Tiles::init();
+    Scheduler::init();
     Operands::init(1);
     Accumulators::init(Plan::accumulator_arrivals);
   }
@@ -166,10 +166,10 @@ extern "C" __global__ void __launch_bounds__(Plan::threads, 1)
     give_up_registers<Plan::producer_registers>();
     if (warp == LOADER_WARP && elect_one()) load(a, b, a_scales, b_scales);
     if (warp == MULTIPLIER_WARP && pair_rank() == 0 && elect_one()) multiply();
-    if (warp == SCHEDULER_WARP && pair_rank() == 0 && elect_one()) Tiles().schedule({});
+    if (warp == SCHEDULER_WARP && pair_rank() == 0 && elect_one()) Scheduler().schedule({});
   } else {
     claim_registers<Plan::consumer_registers>();
-    finish({{out_map, out}, {preactivation_map, preactivation}, out_map, bias, residual}, warp);
+    finish({{out_map, out}, {preactivation_map, preactivation}, {out_map, nullptr}, out_map, bias, residual}, warp);
   }
   Memory::free(warp);
 }

@@ -5,7 +5,8 @@
 // With k split into parts, each part is a further batch of results, which sum_parts.cu adds up.
 //
 // A gate lies behind B in each stage, so one instruction of twice the width makes both products. The producer's three
-// spare warps serve the other variants: they find a ragged product's tiles, clear its unused rows, and gather scales.
+// spare warps serve the other variants: they find a ragged product's tiles, claim tiles from a counter and clear unused
+// rows, and gather scales.
 #include "gemm_epilogue.cuh"
 #include "gemm_groups.cuh"
 #include "gemm_operands.cuh"
@@ -14,17 +15,18 @@
 
 constexpr int CONSUMERS = 2;
 constexpr bool RAGGED = Plan::ragged_m || Plan::ragged_k;
-enum Role : u32 { PRODUCER = 4 * CONSUMERS, SCHEDULER, CLEARER, GATHERER };  // By warp.
+enum Role : u32 { PRODUCER = 4 * CONSUMERS, FINDER, SCHEDULER, GATHERER };  // By warp.
 
 using Tile = GemmTile<Plan>;
-using Tiles = Either<RAGGED, GroupedTiles<Plan>, StridedTiles<Plan>>;
+template <int THREADS = WARP_THREADS>
+using Tiles = Either<RAGGED, GroupedTiles<Plan>, DenseTiles<Plan, THREADS>>;
 using Operands = Ring<Plan::Operands, Tile::CLUSTER>;
 using Accumulator = Fragment<Plan::mma_columns>;
 using Output = Epilogue<Plan>;
 
 DEVICE void produce(const TensorMap& a, const TensorMap& b, const TensorMap& gate) {
   Operands ring;
-  Tiles tiles;
+  Tiles<1> tiles;
   for (Tile tile; tiles.next(tile);) {
     // With few rows to a group, most of A's boxes would hold other groups' rows.
     constexpr u32 BOXES = Plan::A::boxes, BOX_ROWS = Plan::A::box_rows;
@@ -149,7 +151,7 @@ DEVICE void consume(Output::Arrays arrays, ScaleArrays scales, u32 warp) {
   const Turn<Plan::pingpong ? CONSUMERS : 1> turn(group);
   Multiplier multiplier(scales, first_row, warp);
   Output output(arrays, warp);
-  Tiles tiles;
+  Tiles<> tiles;
   const auto skip_tile = [&] {
     if (Tile other; Plan::pingpong && tiles.next(other)) multiplier.skip(other.steps());
   };
@@ -189,14 +191,14 @@ extern "C" __global__ void __launch_bounds__(Plan::threads, 1)
                 const Plan::Residual::Element* __restrict__ residual, const float* a_scales, const float* b_scales,
                 const float* gate_scales, const int* group_sizes, const int* first_row, u32* tile_counter) {
   const ScaleArrays scales = {a_scales, b_scales, gate_scales};
-  const GroupArrays groups = {group_sizes, first_row, tile_counter};
+  const GroupArrays groups = {group_sizes, first_row};
   const u32 warp = warp_index();
   if (warp == PRODUCER && elect_one()) tma::prefetch_maps(a, b, out_map);
   if (warp == 0 && elect_one()) {
     constexpr u32 READERS = Plan::pingpong ? 1 : CONSUMERS;  // The warpgroups that read each stage.
     Operands::init(READERS);
     Scales<Plan>::init(4 * READERS);
-    Tiles::init(CONSUMERS * WARPGROUP_THREADS + 1 + Plan::Scales::by_step * WARP_THREADS);
+    Tiles<>::init(CONSUMERS * WARPGROUP_THREADS + 1 + Plan::Scales::by_step * WARP_THREADS);
     Output::init(4 * CONSUMERS);
   }
   publish_barriers<Tile::CLUSTER>();
@@ -210,17 +212,21 @@ extern "C" __global__ void __launch_bounds__(Plan::threads, 1)
   give_up_registers<Plan::producer_registers>();
   if (warp == PRODUCER && elect_one()) produce(a, b, gate);
   if constexpr (RAGGED) {
-    if (warp == SCHEDULER) GroupedTiles<Plan>::schedule(groups);
+    if (warp == FINDER) GroupedTiles<Plan>::find(groups);
+  }
+  if constexpr (Plan::counts_tiles) {
+    if (warp == SCHEDULER)
+      count_out_tiles<Plan>(tile_counter, RAGGED ? GroupedTiles<Plan>::count(groups) : Tile::DENSE_COUNT);
   }
   if constexpr (Plan::ragged_m) {
     using Word = Either<Plan::aligned_output, uint4, Plan::Output>;
-    if (warp == CLEARER) {
+    if (warp == SCHEDULER) {
       clear_rows_in_no_group<Plan, Word>(groups, out);
       if (Plan::returns_preactivation) clear_rows_in_no_group<Plan, Word>(groups, saved);
       if (Plan::returns_preactivation && Plan::gated) clear_rows_in_no_group<Plan, Word>(groups, saved_gate);
     }
   }
   if constexpr (Plan::Scales::by_step) {
-    if (warp == GATHERER) Scales<Plan>::gather<Tiles>(scales);
+    if (warp == GATHERER) Scales<Plan>::gather<Tiles<>>(scales);
   }
 }

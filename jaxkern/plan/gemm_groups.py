@@ -52,13 +52,12 @@ def tile_slots(problem: GemmProblem, slots: int) -> hopper.Ring:
     return hopper.Ring("tiles", slots if problem.ragged else 0, _TILE_BYTES, alignment=16)
 
 
-def group_constants(problem: GemmProblem, slots: hopper.Ring, arena: Arena, *, counts_tiles: bool) -> Constants:
+def group_constants(problem: GemmProblem, slots: hopper.Ring, arena: Arena) -> Constants:
     return Constants.of(
         count=problem.groups,
         extent=problem.k if problem.ragged == "k" else problem.m,
         sizes_batch=problem.batch_terms(problem.group_sizes) if problem.group_sizes else (),
         has_first_row=problem.first_row is not None,
         first_batch=problem.batch_terms(problem.first_row) if problem.first_row else (),
-        counts_tiles=counts_tiles,
         Slots=slots.constants(arena),
     )

@@ -255,7 +255,10 @@ def _tile_constants(problem: GemmProblem, target: Target, tile: PairTile) -> dic
     return {
         "tile_rows": ROWS,
         "tile_columns": tile.columns,
+        "mma_columns": tile.columns,
         "row_blocks": 1,
+        "gated": False,
+        "ragged_m": False,
         "deferred_store": False,
         "staged_residual": False,
         "aligned_output": row_padding(problem.out) == 0,

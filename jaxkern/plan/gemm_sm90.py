@@ -31,6 +31,7 @@ from jaxkern.plan.plan import Buffer, Declined, Plan, PlanBuilder, overflow
 from jaxkern.plan.problem import Array, GemmProblem
 from jaxkern.plan.sum_parts import Epilogue, parts_array, sum_parts
 from jaxkern.plan.target import Target
+from jaxkern.plan.tile_ring import TileRing
 
 _THREADS = (CONSUMERS + 1) * hopper.WARPGROUP_THREADS
 MIN_STAGES, MAX_STAGES = 3, 8
@@ -39,11 +40,11 @@ _COUNTER = Array((1,), "int32", 4)
 
 @dataclass(frozen=True)
 class GemmSchedule:
-    """`band` is in rows of tiles. With `counts_tiles`, a ragged product's CTAs take their tiles from a counter."""
+    """`band` is in rows of tiles. With `counter_slots`, tiles come from a counter, through a ring of so many."""
 
     band: int
     ctas: int
-    counts_tiles: bool = False
+    counter_slots: int = 0
 
 
 def default_schedule(problem: GemmProblem, target: Target, tile: GemmTile) -> GemmSchedule:
@@ -58,6 +59,12 @@ def default_schedule(problem: GemmProblem, target: Target, tile: GemmTile) -> Ge
     return GemmSchedule(band, tile.ctas * clusters)
 
 
+def counter_ring(problem: GemmProblem, tile: GemmTile, schedule: GemmSchedule) -> TileRing | None:
+    """One warp reads a ragged product's tile numbers. Otherwise the consumers, the producer and the gatherer all do."""
+    readers = 1 if problem.ragged else 4 * CONSUMERS + 1 + (scales(problem, tile).ring.stages > 0)
+    return TileRing(schedule.counter_slots, (readers,) * tile.ctas) if schedule.counter_slots else None
+
+
 @dataclass(frozen=True)
 class _Layout:
     operands: hopper.Ring
@@ -70,8 +77,9 @@ def _lay_out(problem: GemmProblem, target: Target, tile: GemmTile, schedule: Gem
     """The deepest ring that fits, or else the shallowest that works. Staging slots get what is left."""
     stage_bytes = sum(operand.bytes for operand in operands(problem, tile).values())
     # A tile that waits in a slot is one that no other CTA can take.
-    tiles = gemm_groups.tile_slots(problem, 2 + tile.pingpong if schedule.counts_tiles else 4)
-    others = (*tiles.regions(), *scales(problem, tile).ring.regions())
+    numbers = counter_ring(problem, tile, schedule)
+    tiles = gemm_groups.tile_slots(problem, 2 + tile.pingpong if numbers else 4)
+    others = (*tiles.regions(), *scales(problem, tile).ring.regions(), *(numbers.regions() if numbers else ()))
     for stages in range(max(MIN_STAGES, min(MAX_STAGES, target.shared_bytes // stage_bytes)), MIN_STAGES - 1, -1):
         for slots in (4, 2, 1):
             ring, staging = hopper.Ring("operands", stages, stage_bytes), hopper.Staging(CONSUMERS, slots)
@@ -95,7 +103,8 @@ def plan_gemm(
     builder = PlanBuilder()
     buffers, final = declare_buffers(builder, original, problem)
     epilogue = Epilogue(builder.scratch(parts_array(tile.parts, problem.out))) if tile.parts > 1 else final
-    counter = builder.scratch(_COUNTER, cleared=True) if schedule.counts_tiles else None
+    numbers = counter_ring(problem, tile, schedule)
+    counter = builder.scratch(_COUNTER, cleared=True) if numbers else None
 
     constants = Constants.of(
         **_tile_constants(problem, tile, schedule),
@@ -105,7 +114,9 @@ def plan_gemm(
         Operands=layout.operands.constants(arena),
         Staging=layout.staging.constants(arena),
         Scales=scales(problem, tile).constants(arena),
-        Groups=gemm_groups.group_constants(problem, layout.tiles, arena, counts_tiles=schedule.counts_tiles),
+        Groups=gemm_groups.group_constants(problem, layout.tiles, arena),
+        counts_tiles=numbers is not None,
+        Counter=numbers.constants(arena) if numbers else Constants.of(),
     )
     kernel = Kernel(_name(problem, tile), "gemm_sm90.cu", hopper.ARCH, constants, mma_widths=(tile.columns,))
     parameters = (*_parameters(problem, tile, buffers, epilogue), hopper.pointer(counter))
@@ -114,7 +125,7 @@ def plan_gemm(
         builder.launch(sum_parts(epilogue.out, final))
 
     summary = f"{tile}, {layout.operands.stages} stages, bands of {schedule.band} tile rows"
-    summary += ", tiles from a counter" * schedule.counts_tiles
+    summary += f", tiles from a counter through {numbers}" if numbers else ""
     return finish_plan(builder, summary, buffers, is_folded=problem.m != original.m)
 
 

@@ -23,7 +23,7 @@ class TileRing:
 
     @property
     def _ring(self) -> hopper.Ring:
-        return hopper.Ring("tiles", self.slots, REPLY_BYTES, alignment=REPLY_BYTES)
+        return hopper.Ring("tile numbers", self.slots, REPLY_BYTES, alignment=REPLY_BYTES)
 
     def regions(self) -> tuple[Region, ...]:
         return self._ring.regions()

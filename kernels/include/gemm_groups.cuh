@@ -7,10 +7,10 @@
 
 struct GroupArrays {
   const int *sizes, *first_row;
-  u32* tile_counter;
 };
 
-// Cuts the ragged axis into groups, 32 at a time with one to a lane. Sizes may be anything: sums stop at the axis's end.
+// Cuts the ragged axis into groups, 32 at a time with one to a lane. Sizes may be anything: sums stop at the axis's
+// end.
 template <class Groups>
 class GroupCutter {
  public:
@@ -46,11 +46,12 @@ class GroupedTiles {
   using Tile = GemmTile<Plan>;
   using Groups = typename Plan::Groups;
   using Slots = Ring<typename Groups::Slots>;
+  using Numbers = TileNumbers<Plan, WARP_THREADS>;
   static constexpr u32 END_MARK = ~0u;
 
  public:
   // `readers` counts threads.
-  static DEVICE void init(u32 readers) { Slots::init(readers); }
+  static DEVICE void init(u32 readers) { Slots::init(readers), Numbers::init(); }
 
   DEVICE bool next(Tile& tile) {
     slots_.wait_full();
@@ -66,10 +67,46 @@ class GroupedTiles {
     return true;
   }
 
-  // Called by a whole warp. Tiles are numbered group by group, and a CTA's numbers only rise, so one pass finds all.
-  static DEVICE void schedule(GroupArrays arrays) {
+  // Called by a whole warp. A CTA's numbers only rise, so one pass over the groups finds all of its tiles.
+  static DEVICE void find(GroupArrays arrays) {
     Slots slots;
-    u32 wanted = blockIdx.x / Tile::CLUSTER, numbered = 0;
+    Numbers numbers;
+    u32 wanted = numbers.next();
+    for_each_32_groups(arrays, [&](const Group& group, u32 numbered) {
+      NO_UNROLL for (; wanted < numbered; wanted = numbers.next()) {
+        if (const u32 index = wanted - group.first_tile; index < group.rows * Plan::Raster::columns) {
+          Tile tile = Tile::in_matrix(group.batch, index, Plan::ragged_k ? Plan::Raster::rows : group.rows);
+          tile.group = group.number;
+          if (Plan::ragged_k) {
+            tile.depth = group.start, tile.depth_end = group.end;
+          } else {
+            tile.row += group.start, tile.row_end = group.end;
+          }
+          publish(slots, tile);
+        }
+        __syncwarp();
+        slots.advance();
+        slots.wait_empty();
+      }
+    });
+    if (lane_index() == 0) publish(slots, {END_MARK});
+  }
+
+  // Called by a whole warp.
+  static DEVICE u32 count(GroupArrays arrays) {
+    return for_each_32_groups(arrays, [](const Group&, u32) {});
+  }
+
+ private:
+  struct Group {
+    u32 batch, number, start, end;
+    u32 rows, first_tile;  // In tiles, which are numbered group by group.
+  };
+
+  // `visit` takes this lane's group, and the count of tiles so far. Returns the count of all.
+  template <class Visit>
+  static DEVICE u32 for_each_32_groups(GroupArrays arrays, Visit visit) {
+    u32 numbered = 0;
     NO_UNROLL for (u32 batch = 0; batch < Plan::batch; ++batch) {
       GroupCutter<Groups> cutter(arrays, batch);
       NO_UNROLL for (u32 first = 0; first < Groups::count; first += WARP_THREADS) {
@@ -78,37 +115,15 @@ class GroupedTiles {
         const u32 rows = group < Groups::count ? tile_rows_in(span.end - span.start) : 0;
         const u32 tiles = rows * Plan::Raster::columns, start = numbered + running_total(tiles) - tiles;
         numbered = __shfl_sync(ALL_LANES, start + tiles, WARP_THREADS - 1);
-
-        NO_UNROLL for (; wanted < numbered; wanted = after(wanted, arrays), slots.advance()) {
-          slots.wait_empty();
-          if (wanted - start < tiles) {
-            Tile tile = Tile::in_matrix(batch, wanted - start, Plan::ragged_k ? Plan::Raster::rows : rows);
-            tile.group = group;
-            if (Plan::ragged_k) {
-              tile.depth = span.start, tile.depth_end = span.end;
-            } else {
-              tile.row += span.start, tile.row_end = span.end;
-            }
-            publish(slots, tile);
-          }
-          __syncwarp();
-        }
+        visit(Group{batch, group, span.start, span.end, rows, start}, numbered);
       }
     }
-    slots.wait_empty();
-    if (lane_index() == 0) publish(slots, {END_MARK});
+    return numbered;
   }
 
- private:
   static DEVICE u32 tile_rows_in(u32 size) {
     constexpr u32 HEIGHT = Plan::tile_rows * Plan::cluster_rows;
     return Plan::ragged_k ? Plan::Raster::rows : (size + HEIGHT - 1) / HEIGHT;
-  }
-
-  // Where tiles differ in length, whichever CTA is free first takes the next.
-  static DEVICE u32 after(u32 number, GroupArrays arrays) {
-    if (!Groups::counts_tiles) return number + Tile::CLUSTERS;
-    return Tile::CLUSTERS + uniform(lane_index() == 0 ? atomicAdd(arrays.tile_counter, 1) : 0);
   }
 
   static DEVICE void publish(const Slots& slots, Tile tile) {

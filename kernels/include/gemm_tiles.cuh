@@ -1,15 +1,18 @@
-// The tiles of a persistent GEMM, and the order in which a CTA takes them when the plan knows them all.
+// The tiles of a persistent GEMM, and the order in which a CTA takes them.
 //
 // Each role of a CTA has a source of tiles of its own, and all see the same sequence. A source has `bool next(Tile&)`,
-// which stays false once it has been, and `init(readers)` for one thread to call at the start.
+// which stays false once it has been, and `init(readers)` for one thread to call at the start. THREADS says
+// whether the role is a lone thread or a warp.
 #pragma once
 #include "raster.cuh"
+#include "tile_ring.cuh"
 
 template <class Plan>
 struct alignas(16) GemmTile {
   static constexpr u32 CLUSTER = Plan::cluster_rows * Plan::cluster_columns;
   static constexpr u32 CLUSTERS = Plan::ctas / CLUSTER;
   static constexpr u32 PER_MATRIX = Plan::Raster::rows * Plan::Raster::columns;
+  static constexpr u32 DENSE_COUNT = Plan::parts * Plan::batch * PER_MATRIX;
 
   u32 batch, group;
   u32 row, row_end, column;  // Rows from `row_end` on are not this tile's to store.
@@ -47,19 +50,48 @@ struct alignas(16) GemmTile {
 
 // Every cluster takes tiles in strides of the grid.
 template <class Plan>
-class StridedTiles {
+class StridedNumbers {
   using Tile = GemmTile<Plan>;
 
  public:
-  static DEVICE void init(u32) {}
+  static DEVICE void init() {}
+  DEVICE u32 next() { return number_ += Tile::CLUSTERS; }
+
+ private:
+  u32 number_ = blockIdx.x / Tile::CLUSTER - Tile::CLUSTERS;
+};
+
+// Or each tile after the first goes to whichever cluster is free.
+template <class Plan, int THREADS>
+using TileNumbers =
+    Either<Plan::counts_tiles, TileReader<typename Plan::Counter, TileCounter, THREADS>, StridedNumbers<Plan>>;
+
+// Called by one warp of every CTA.
+template <class Plan>
+DEVICE void count_out_tiles(u32* claimed, u32 tiles) {
+  using Tile = GemmTile<Plan>;
+  const bool has_readers = blockIdx.x / Tile::CLUSTER < tiles;
+  if (has_readers && Tile::cluster_rank() == 0 && elect_one()) {
+    TileRing<typename Plan::Counter, TileCounter>().schedule({claimed, tiles});
+  }
+  __syncwarp();
+}
+
+template <class Plan, int THREADS>
+class DenseTiles {
+  using Tile = GemmTile<Plan>;
+
+ public:
+  static DEVICE void init(u32) { TileNumbers<Plan, THREADS>::init(); }
 
   DEVICE bool next(Tile& tile) {
-    if (index_ >= Plan::parts * Plan::batch * Tile::PER_MATRIX) return false;
-    tile = Tile::dense(index_);
-    index_ += Tile::CLUSTERS;
+    static_assert(!Plan::counts_tiles || Tile::CLUSTERS <= Tile::DENSE_COUNT, "every cluster needs a first tile");
+    const u32 number = numbers_.next();
+    if (number >= Tile::DENSE_COUNT) return false;
+    tile = Tile::dense(number);
     return true;
   }
 
  private:
-  u32 index_ = blockIdx.x / Tile::CLUSTER;
+  TileNumbers<Plan, THREADS> numbers_;
 };

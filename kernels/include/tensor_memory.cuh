@@ -42,7 +42,8 @@ DEVICE void load(Fragment<COLUMNS>& to, u32 address) {
 template <class Layout, class Place>
 class TensorBuffer {
  public:
-  DEVICE TensorBuffer() : first_(shared_object<u32>(arena(Layout::addresses) + 4 * Place::allocation) + Place::offset) {}
+  DEVICE TensorBuffer()
+      : first_(shared_object<u32>(arena(Layout::addresses) + 4 * Place::allocation) + Place::offset) {}
 
   DEVICE u32 address(u32 stage, u32 row = 0) const { return first_ + stage * Place::stage_width + (row << 16); }
 

@@ -76,39 +76,22 @@ struct TileCounter {
   }
 };
 
-// Each role keeps a TileRing of its own, which is its position. A reader is a whole warp, or a lone thread.
+// Each role has a position of its own in the ring. This is the scheduler's.
 template <class Layout, template <int> class AnySource>
 class TileRing {
+  using Source = AnySource<Layout::ctas>;
   using Slots = Ring<typename Layout::Slots>;
   static_assert(Layout::Slots::stage_bytes == REPLY_BYTES);
 
  public:
-  using Source = AnySource<Layout::ctas>;
-
   static DEVICE void init() { Slots::init(Layout::arrivals); }
-
-  static DEVICE u32 first() { return blockIdx.x / Layout::ctas; }
-
-  // Not to be called again once it has given NO_TILE.
-  template <int THREADS>
-  DEVICE u32 next() {
-    static_assert(THREADS == 1 || THREADS == WARP_THREADS);
-    u32 tile = receive();
-    if constexpr (THREADS > 1) {
-      __syncwarp();
-      tile = uniform(tile);
-    }
-    // Nothing will overwrite a refusal, and CTA 0 may have exited since it came.
-    cluster::arrive_if(slots_.empty(), 0, tile != NO_TILE && (THREADS == 1 || lane_index() == 0));
-    slots_.advance();
-    return tile;
-  }
 
   DEVICE void schedule(Source source) {
     u32 tile;
     do {
       wait_for_readers();
-      UNROLL for (u32 rank = 0; rank < Layout::ctas; ++rank) cluster::arrive_expecting(slots_.full(), rank, REPLY_BYTES);
+      UNROLL for (u32 rank = 0; rank < Layout::ctas; ++rank)
+          cluster::arrive_expecting(slots_.full(), rank, REPLY_BYTES);
       source.request(slots_.data(), slots_.full());
       tile = receive();
       slots_.advance();
@@ -118,17 +101,45 @@ class TileRing {
     for (u32 slot = 1; slot < Layout::Slots::stages; ++slot, slots_.advance()) wait_for_readers();
   }
 
- private:
+ protected:
   DEVICE u32 receive() const {
     cluster::wait(slots_.full(), slots_.phase());
     cluster::acquire_shared();
     return Source::read(slots_.data());
   }
 
+  Slots slots_;
+
+ private:
   DEVICE void wait_for_readers() const {
     cluster::wait(slots_.empty(), slots_.phase() ^ 1);
     cluster::acquire_shared();
   }
+};
 
-  Slots slots_;
+// A lone thread, or a whole warp. It must go on until it gets NO_TILE, or the scheduler would wait for it for ever.
+template <class Layout, template <int> class AnySource, int THREADS>
+class TileReader : public TileRing<Layout, AnySource> {
+  static_assert(THREADS == 1 || THREADS == WARP_THREADS);
+
+ public:
+  // A refusal stays in its slot, so further calls give NO_TILE too.
+  DEVICE u32 next() {
+    if (!has_started_) {
+      has_started_ = true;
+      return blockIdx.x / Layout::ctas;
+    }
+    u32 tile = this->receive();
+    if constexpr (THREADS > 1) {
+      __syncwarp();
+      tile = uniform(tile);
+    }
+    if (tile == NO_TILE) return tile;  // CTA 0 may have exited since, and must not be signalled.
+    cluster::arrive_if(this->slots_.empty(), 0, THREADS == 1 || lane_index() == 0);
+    this->slots_.advance();
+    return tile;
+  }
+
+ private:
+  bool has_started_ = false;
 };

@@ -16,7 +16,7 @@ from tests.plan.problems import array, chosen_plan, gated, gemm, grouped, scaled
 
 E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"
 SILU, SAVED = {"activation": "silu"}, {"activation": "silu", "return_preactivation": True}
-COUNTED = GemmSchedule(2, ctas=4, counts_tiles=True)
+COUNTED = GemmSchedule(2, ctas=4, counter_slots=1)
 
 
 def experts(m, n, k, layout="NN", groups=7, **options):
