@@ -10,6 +10,7 @@ from jaxkern.ops.options import options
 from jaxkern.ops.paged import Paged
 from jaxkern.ops.primitive import saveable
 from jaxkern.ops.quantize import quantize
+from jaxkern.ops.ragged_dot import ragged_dot
 from jaxkern.ops.ring import ring_attention
 from jaxkern.ops.scaled import Scaled
 from jaxkern.runtime import launcher as _runtime_launcher
@@ -24,6 +25,7 @@ __all__ = [
     "merge_attention",
     "options",
     "quantize",
+    "ragged_dot",
     "ring_attention",
     "saveable",
 ]

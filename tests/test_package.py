@@ -88,6 +88,7 @@ def test_the_public_names():
         "merge_attention",
         "options",
         "quantize",
+        "ragged_dot",
         "ring_attention",
         "saveable",
     }

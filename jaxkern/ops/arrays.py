@@ -8,6 +8,10 @@ import jax.numpy as jnp
 _MANTISSA_BITS = {"bfloat16": 7, "float16": 10}
 
 
+def is_narrow_float(dtype: Any) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 2)
+
+
 def accumulator_type(*dtypes: Any) -> Any:
     """The type that holds all of these, and at least float32 where there are floats."""
     with jax.numpy_dtype_promotion("standard"):

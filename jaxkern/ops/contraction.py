@@ -15,7 +15,7 @@ import jax.numpy as jnp
 
 from jaxkern.dispatch.gemm import GEMM_RULES
 from jaxkern.ops.arguments import named_algorithm
-from jaxkern.ops.arrays import accumulator_type, sum_to
+from jaxkern.ops.arrays import accumulator_type, is_narrow_float, sum_to
 from jaxkern.ops.gemm_primitive import GEMM
 from jaxkern.ops.gemm_reference import widened_on_cpu
 from jaxkern.ops.layout import Signature
@@ -43,10 +43,6 @@ def contract(policy: Policy, **keywords: Any) -> Results:
     """Takes `a`, `b`, `subscripts`, `out_dtype` and `precision`."""
     subscripts = keywords["subscripts"]
     return contraction(len(subscripts.a), len(subscripts.b))(policy, **keywords)
-
-
-def is_narrow_float(dtype: Any) -> bool:
-    return bool(jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 2)
 
 
 class _Product:
@@ -178,8 +174,8 @@ def _signature(settings: Keywords) -> Signature:
 
 # The shards' parts of a sum are rounded only once they have been added.
 _ROUNDING = Epilogue(
-    remove=lambda keywords: keywords | {"out_dtype": _summed_type(keywords["a"].dtype, keywords["out_dtype"])},
-    apply=lambda keywords, total: [total],
+    remove=lambda keywords: [keywords | {"out_dtype": _summed_type(keywords["a"].dtype, keywords["out_dtype"])}],
+    apply=lambda keywords, totals: totals,
 )
 
 

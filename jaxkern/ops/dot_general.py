@@ -1,6 +1,9 @@
 """`jaxkern.dot_general`."""
 
+import itertools
+import math
 import operator
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import jax
@@ -9,7 +12,10 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxkern.ops.arguments import as_array, as_precision, check_implementation
-from jaxkern.ops.contraction import Subscripts, contract, contraction, is_narrow_float
+from jaxkern.ops.arrays import is_narrow_float
+from jaxkern.ops.contraction import Subscripts, contract, contraction
+from jaxkern.ops.gemm_arguments import bind_product, check_quantization
+from jaxkern.ops.layout import Name
 from jaxkern.ops.primitive import Policy, Results
 from jaxkern.ops.staging import inlined, on_mesh
 
@@ -24,6 +30,7 @@ def dot_general(
     preferred_element_type: DTypeLike | None = None,
     *,
     out_sharding: NamedSharding | PartitionSpec | None = None,
+    quantization: str | None = None,
     implementation: str | None = None,
 ) -> jax.Array:
     """Stands in for `jax.lax.dot_general`, also as the `dot_general` of Flax's linear layers.
@@ -37,19 +44,24 @@ def dot_general(
         precision: As for `jax.lax.dot_general`.
         preferred_element_type: The result's type. By default, that of the wider operand.
         out_sharding: How the result is sharded over explicit mesh axes.
-        implementation: "cuda" or "xla" runs or raises, for the derivatives too. By default, dispatch chooses.
+        quantization: "fp8_block" quantizes inside, with `lhs` as the activations and `rhs` as the weights, and runs the
+            product and its gradients in fp8.
+        implementation: "cuda", "triton" or "xla" runs or raises, for the derivatives too. By default, dispatch chooses.
 
     Returns:
         The batch axes, then the other axes of `lhs`, then those of `rhs`.
     """
     check_implementation(implementation)
+    lhs, rhs = as_array("lhs", lhs), as_array("rhs", rhs)
+    check_quantization(quantization, {"lhs": lhs, "rhs": rhs})
     return _dot_general(
-        as_array("lhs", lhs),
-        as_array("rhs", rhs),
+        lhs,
+        rhs,
         dimension_numbers=_as_dimension_numbers(dimension_numbers),
         precision=as_precision(precision),
         preferred_element_type=None if preferred_element_type is None else jnp.dtype(preferred_element_type),
         out_sharding=out_sharding,
+        quantization=quantization,
         policy=Policy(implementation),
     )
 
@@ -77,6 +89,7 @@ def _dot_general(
     precision: Any,
     preferred_element_type: Any,
     out_sharding: Any,
+    quantization: str | None,
     policy: Policy,
 ) -> jax.Array:
     def namesake(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
@@ -87,16 +100,49 @@ def _dot_general(
     (result,) = jax.make_jaxpr(namesake)(lhs, rhs).out_avals
     if result.sharding.spec.unreduced:
         raise ValueError(f"out_sharding must leave no axis unreduced, got {result.sharding.spec}")
-    if lhs.dtype != rhs.dtype and not (is_narrow_float(lhs.dtype) and is_narrow_float(rhs.dtype)):
+    are_fp8 = quantization or (is_narrow_float(lhs.dtype) and is_narrow_float(rhs.dtype))
+    if lhs.dtype != rhs.dtype and not are_fp8:
         lhs, rhs = lhs.astype(result.dtype), rhs.astype(result.dtype)  # As JAX does, at lowering.
     subscripts = _subscripts(lhs.ndim, rhs.ndim, *dimension_numbers)
     settings = {"subscripts": subscripts, "out_dtype": result.dtype, "precision": precision}
-    return _contract(lhs, rhs, spec=result.sharding.spec, policy=policy, **settings)[0]
+    return _contract(lhs, rhs, spec=result.sharding.spec, quantization=quantization, policy=policy, **settings)[0]
 
 
 @on_mesh(lambda *_, spec, **__: [spec], contraction(2, 2))  # All ranks are divided alike.
-def _contract(a: jax.Array, b: jax.Array, *, spec: PartitionSpec, policy: Policy, **settings: Any) -> Results:
+def _contract(
+    a: jax.Array, b: jax.Array, *, spec: PartitionSpec, quantization: str | None, policy: Policy, **settings: Any
+) -> Results:
+    if quantization:
+        return _quantized_product(policy, a, b, quantization=quantization, **settings)
     return contract(policy, a=a, b=b, **settings)
+
+
+def _quantized_product(
+    policy: Policy, a: jax.Array, b: jax.Array, *, subscripts: Subscripts, **settings: Any
+) -> Results:
+    """Blocks lie across whole matrices, so axes are merged before sharding, and the operands never change places."""
+    sizes = dict(zip((*subscripts.a, *subscripts.b), (*a.shape, *b.shape), strict=True))
+    batch, rows, columns = ([name for name in subscripts.out if name[0] == letter] for letter in "bmn")
+    depth = [name for name in subscripts.a if name[0] == "k"]
+    outer = [[name] for name in (*batch, *rows[:-1])]
+
+    def as_matrices(
+        array: jax.Array, own: tuple[str, ...], first: list[str], second: list[str]
+    ) -> tuple[jax.Array, bool]:
+        """Also whether they are transposed."""
+        leading = [[name for name in group if name in own] for group in outer]
+        is_transposed = bool(first and second) and own == tuple(itertools.chain(*leading, second, first))
+        groups = [*leading, *((second, first) if is_transposed else (first, second))]
+        array = array.transpose([own.index(name) for name in itertools.chain(*groups)])
+        return array.reshape([math.prod(sizes[name] for name in group) for group in groups]), is_transposed
+
+    a, transpose_a = as_matrices(a, subscripts.a, rows[-1:], depth)
+    b, transpose_b = as_matrices(b, subscripts.b, depth, columns)
+    axes: dict[Name, list[str]] = dict(enumerate(outer, -len(outer))) | {"m": rows[-1:], "n": columns, "k": depth}
+    policy = replace(policy, layout=policy.layout and policy.layout.merged(axes))
+    settings |= {"transpose_a": transpose_a, "transpose_b": transpose_b, "activation": None}
+    (result,) = bind_product(policy, {"a": a, "b": b}, settings["out_dtype"], **settings)
+    return [result.reshape([sizes[name] for name in subscripts.out])]
 
 
 def _subscripts(lhs_rank: int, rhs_rank: int, contracting: _Pair, batch: _Pair) -> Subscripts:

@@ -12,7 +12,7 @@ import jax
 from jaxkern.compile.compiler import compile_kernel, compile_launch
 from jaxkern.ops import jax_internals
 from jaxkern.ops.options import options
-from jaxkern.ops.primitive import Call, Operation
+from jaxkern.ops.primitive import Call, Composite, Operation
 from jaxkern.ops.shard_probe import ShardProbe, is_on_automatic_mesh
 from jaxkern.plan.arena import Arena
 from jaxkern.plan.launch import Launch
@@ -128,6 +128,8 @@ def _calls(jaxpr: Any, probe: ShardProbe | None = None) -> Iterator[CallReport]:
                 yield from _calls(on_shard)
             else:
                 yield _report(operation, avals, call)
+        elif composite := Composite.by_primitive.get(equation.primitive):
+            yield from _calls(_expanded(composite, equation), probe)
         for inner in jax_internals.jaxprs_in_params(equation.params):
             yield from _calls(inner, probe)
 
@@ -136,6 +138,12 @@ def _on_layout(operation: Operation[Any], avals: Sequence[Any], call: Any) -> An
     """What a call on an explicit mesh is lowered to, which holds the call that each shard makes."""
     with jax.sharding.use_abstract_mesh(call.policy.layout.mesh):
         return jax.make_jaxpr(functools.partial(operation.run_on_layout, call))(*avals).jaxpr
+
+
+def _expanded(composite: Composite, equation: Any) -> Any:
+    expand = functools.partial(composite.run_reference, equation.params["call"])
+    with jax_internals.context_of(equation):
+        return jax.make_jaxpr(expand)(*(variable.aval for variable in equation.invars)).jaxpr
 
 
 def _target(call: Call) -> Target:

@@ -1,7 +1,8 @@
 """`jaxkern.gemm`."""
 
+import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,28 +13,32 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxkern.ops.arguments import as_array, as_flag, as_precision, check_implementation
 from jaxkern.ops.arrays import accumulator_type, with_rank
+from jaxkern.ops.gemm_arguments import Function, Operands, activated, as_factors, bind_product, split_activation
 from jaxkern.ops.gemm_primitive import GEMM
-from jaxkern.ops.gemm_reference import ACTIVATIONS
 from jaxkern.ops.primitive import Policy
+from jaxkern.ops.scaled import Scaled
 from jaxkern.ops.staging import first_uses, inlined, mesh_axes, on_mesh
 
 
 def gemm(
-    a: ArrayLike,
-    b: ArrayLike,
+    a: ArrayLike | Scaled,
+    b: ArrayLike | Scaled,
     *,
     transpose_a: bool = False,
     transpose_b: bool = False,
     bias: ArrayLike | None = None,
-    activation: str | Callable[[jax.Array], jax.Array] | None = None,
+    activation: str | Function | None = None,
+    gate: ArrayLike | Scaled | None = None,
     residual: ArrayLike | None = None,
     out_dtype: DTypeLike | None = None,
     precision: jax.lax.PrecisionLike = None,
+    quantization: str | None = None,
     implementation: str | None = None,
 ) -> jax.Array:
     """Computes `activation(a @ b + bias) + residual` in float32 or wider, and rounds once.
 
-    Shapes, broadcasting and type promotion are those of `jnp.matmul`.
+    Shapes, broadcasting and type promotion are those of `jnp.matmul`. An operand may also be fp8 or `Scaled`, and
+    then takes no part in the promotion.
 
     Args:
         a: `[..., m, k]`, or `[..., k, m]` with `transpose_a`, or `[k]`.
@@ -43,28 +48,25 @@ def gemm(
         bias: `[n]`. It does not change the result's type.
         activation: "relu", "gelu" (the tanh form), "gelu_exact", "silu", or a function. `jax.nn.relu`, `gelu` and
             `silu` are fused like their names. Any other function is applied after the kernel.
+        gate: Laid out like `b`. The result is then `activation(a @ gate) * (a @ b + bias) + residual`.
         residual: Broadcasts to the result, and does not change its type.
-        out_dtype: The result's type. By default, that of `jnp.matmul(a, b)`.
+        out_dtype: The result's type. By default, that of `jnp.matmul(a, b)`, or bf16 if all operands are fp8.
         precision: As for `jnp.matmul`.
+        quantization: "fp8_block" quantizes ordinary arrays inside, and runs the product and its gradients in fp8.
         implementation: "cuda", "triton" or "xla" runs or raises, for the derivatives too. By default, dispatch chooses.
     """
     check_implementation(implementation)
     transpose_a, transpose_b = as_flag("transpose_a", transpose_a), as_flag("transpose_b", transpose_b)
-    a, b = as_array("a", a), as_array("b", b)
-    batch, rows, columns = _result_axes(a, b, transpose_a, transpose_b)
+    factors = as_factors(("a", "b"), a, b, gate, quantization)
+    operands = dict(factors.operands)
+    batch, rows, columns = _result_axes(operands["a"], operands["b"], transpose_a, transpose_b)
     shape = (*batch, *rows, *columns)
-    for name, operand in (("a", a), ("b", b)):
-        if jnp.issubdtype(operand.dtype, jnp.floating) and operand.dtype.itemsize < 2:
-            raise TypeError(f"{name} must be of a floating-point dtype of 16 bits or more, got {operand.dtype}")
-    dtype = jnp.result_type(a, b)
-    out_dtype = dtype if out_dtype is None else _as_out_dtype(out_dtype)
-    wide = accumulator_type(dtype, out_dtype)
+    out_dtype = factors.dtype if out_dtype is None else _as_out_dtype(out_dtype)
+    wide = accumulator_type(factors.dtype, out_dtype)
 
-    fused, function = _split_activation(activation)
-    if fused not in (None, "relu") and not jnp.issubdtype(wide, jnp.floating):
-        raise TypeError(f"activation {fused!r} needs a floating-point result, got {out_dtype}")
+    fused, function = split_activation(activation, wide, out_dtype)
     if bias is not None:
-        bias = _as_addend("bias", bias, wide)
+        operands["bias"] = bias = _as_addend("bias", bias, wide)
         if bias.shape != (columns or (1,)):
             raise ValueError(f"bias must have shape [n] = {columns or (1,)}, got {bias.shape}")
     if residual is not None:
@@ -73,24 +75,22 @@ def gemm(
         if residual.ndim > len(shape) or any(own not in (1, full) for own, full in sizes):
             raise ValueError(f"residual must broadcast to the result's shape {shape}, got {residual.shape}")
 
-    result = _gemm(
-        a,
-        b,
-        bias,
-        None if function else residual,
+    multiply = functools.partial(
+        _gemm,
         shape=shape,
+        blocks=factors.blocks,
+        dtype=factors.dtype,
         transpose_a=transpose_a,
         transpose_b=transpose_b,
         activation=fused,
         out_dtype=wide if function else out_dtype,
         precision=as_precision(precision),
+        quantization=quantization,
         policy=Policy(implementation),
     )
     if function is None:
-        return result
-    result = function(result)
-    if jnp.shape(result) != shape:
-        raise ValueError(f"activation must keep the shape {shape}, but returned {jnp.shape(result)}")
+        return multiply(operands if residual is None else operands | {"residual": residual})
+    result = activated(function, multiply, operands)
     if residual is not None:
         result = result.astype(wide) + with_rank(residual, len(shape)).astype(wide)
     return result.astype(out_dtype)
@@ -98,54 +98,56 @@ def gemm(
 
 @inlined
 def _gemm(
-    a: jax.Array,
-    b: jax.Array,
-    bias: jax.Array | None,
-    residual: jax.Array | None,
+    operands: Operands,
     *,
     shape: tuple[int, ...],
+    blocks: tuple[tuple[str, tuple[int, int]], ...],
+    dtype: np.dtype[Any],
     transpose_a: bool,
     transpose_b: bool,
     activation: str | None,
     out_dtype: np.dtype[Any],
     precision: Any,
+    quantization: str | None,
     policy: Policy,
 ) -> jax.Array:
-    dtype = jnp.result_type(a, b)
+    operands, block_settings = dict(operands), dict(blocks)
+    for name in operands.keys() & {"bias", "residual"}:
+        if operands[name].dtype not in (jnp.bfloat16, jnp.float16):  # Kernels read those, with no conversion first.
+            operands[name] = operands[name].astype(accumulator_type(dtype, out_dtype))
 
-    def addend(array: jax.Array | None) -> jax.Array | None:
-        """Leaves it in its own type where kernels read that, so that no conversion runs before them."""
-        if array is None or array.dtype in (jnp.bfloat16, jnp.float16):
-            return array
-        return array.astype(accumulator_type(dtype, out_dtype))
-
-    if (a.ndim, b.ndim) == (2, 1) and bias is None:  # With the vector on the left, an axis of `vmap` folds into rows.
-        a, b, transpose_b = b, a, not transpose_a
+    is_symmetric = not (quantization or operands.keys() & {"bias", "gate"})
+    if (operands["a"].ndim, operands["b"].ndim) == (2, 1) and is_symmetric:
+        # With the vector on the left, an axis of `vmap` folds into rows.
+        operands, block_settings, transpose_b = _swapped(operands), _swapped(block_settings), not transpose_a
+    a, b = operands["a"], operands["b"]
     missing = [-2] * (a.ndim == 1) + [-1] * (b.ndim == 1)
-    if residual is not None and missing:
-        residual = jnp.expand_dims(with_rank(residual, len(shape)), missing)
+    if "residual" in operands and missing:
+        operands["residual"] = jnp.expand_dims(with_rank(operands["residual"], len(shape)), missing)
     # A vector lies along the contraction, whichever way it is read. As one row, it is laid out as kernels want it.
     (result,) = _product(
-        with_rank(a.astype(dtype), 2),
-        with_rank(b.astype(dtype), 2),
-        addend(bias),
-        addend(residual),
+        operands | {name: with_rank(operands[name], 2) for name in operands.keys() & {"a", "b", "gate"}},
         policy=policy,
         transpose_a=transpose_a and a.ndim > 1,
         transpose_b=transpose_b or b.ndim == 1,
+        dtype=dtype,
         activation=activation,
-        return_preactivation=False,
         out_dtype=out_dtype,
         precision=precision,
+        quantization=quantization,
+        **block_settings,
     )
     return result.squeeze(missing)
 
 
-def _result_specs(
-    a: jax.Array, b: jax.Array, *_: Any, transpose_a: bool, transpose_b: bool, **__: Any
-) -> list[PartitionSpec]:
+def _swapped(keywords: dict[str, Any]) -> dict[str, Any]:
+    names = {"a": "b", "b": "a", "a_scales": "b_scales", "a_block": "b_block"}
+    return {names.get(name, name): value for name, value in keywords.items()}
+
+
+def _result_specs(operands: Operands, *, transpose_a: bool, transpose_b: bool, **_: Any) -> list[PartitionSpec]:
     """Each axis of the result is sharded like the axis that it comes from."""
-    a_axes, b_axes = mesh_axes(a), mesh_axes(b)
+    a_axes, b_axes = mesh_axes(operands["a"]), mesh_axes(operands["b"])
     rows, *_depths, columns = _matrix_axes(a_axes, b_axes, transpose_a, transpose_b)
     pairs = itertools.zip_longest(reversed(a_axes[:-2]), reversed(b_axes[:-2]))
     batch = [of_a or of_b for of_a, of_b in pairs][::-1]
@@ -153,10 +155,8 @@ def _result_specs(
 
 
 @on_mesh(_result_specs, GEMM)
-def _product(
-    a: jax.Array, b: jax.Array, bias: jax.Array | None, residual: jax.Array | None, *, policy: Policy, **settings: Any
-) -> list[jax.Array]:
-    return list(GEMM(policy, a=a, b=b, bias=bias, residual=residual, **settings))
+def _product(operands: Operands, *, policy: Policy, **settings: Any) -> list[jax.Array]:
+    return list(bind_product(policy, operands, **settings))
 
 
 def _matrix_axes(
@@ -202,14 +202,3 @@ def _as_addend(name: str, value: ArrayLike, wide: np.dtype[Any]) -> jax.Array:
         if jnp.issubdtype(array.dtype, kind) and not jnp.issubdtype(wide, kind):
             raise TypeError(f"{name} must be of a type that a {wide} sum can hold, got {array.dtype}")
     return array
-
-
-def _split_activation(activation: Any) -> tuple[str | None, Callable[[jax.Array], jax.Array] | None]:
-    """The name of an activation that kernels fuse, or else the function to apply after them."""
-    for name, function in ACTIVATIONS.items():
-        if activation is function or (isinstance(activation, str) and activation == name):
-            return name, None
-    if activation is None or callable(activation):
-        return None, activation
-    error = ValueError if isinstance(activation, str) else TypeError
-    raise error(f"activation must be None, a function or one of {tuple(ACTIVATIONS)}, got {activation!r}")

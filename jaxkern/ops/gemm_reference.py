@@ -9,11 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern.ops.arrays import accumulator_type, widen, with_rank
+from jaxkern.ops.arrays import accumulator_type, is_narrow_float, widen, with_rank
 from jaxkern.ops.blocks import Arrays, Index, entry, over_blocks, split_arrays, unravel
 from jaxkern.plan.arithmetic import ceil_div
+from jaxkern.runtime.rewrites import dequantize
 
-_INVARIANT_ROWS = 64
+INVARIANT_ROWS = 64
 
 ACTIVATIONS: Mapping[str, Callable[[jax.Array], jax.Array]] = {
     "relu": jax.nn.relu,
@@ -22,28 +23,58 @@ ACTIVATIONS: Mapping[str, Callable[[jax.Array], jax.Array]] = {
     "silu": jax.nn.silu,
 }
 
+# The operands on b's side of a product. All rows share them, or all rows of one group.
+WEIGHTS = ("b", "gate", "b_scales", "gate_scales")
 
-def gemm(
+
+def count_results(keywords: Mapping[str, Any]) -> int:
+    return 1 if not keywords.get("return_preactivation") else 2 if keywords.get("gate") is None else 3
+
+
+def without_scales(side: str, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Multiplies `a`, or else `b` and the gate, by their scales if they have any."""
+    result = dict(keywords)
+    block = result.pop(f"{side}_block", None)
+    for name in ("b", "gate") if side == "b" else ("a",):
+        if (scales := result.pop(f"{name}_scales", None)) is not None and result[name].size:
+            result[name] = dequantize(result[name], scales, block, jnp.float32)
+        elif scales is not None:
+            result[name] = jnp.zeros_like(result[name], shape=_broadcast_batch(result[name], scales))
+    return result
+
+
+def _broadcast_batch(values: jax.Array, scales: jax.Array) -> tuple[int, ...]:
+    return (*np.broadcast_shapes(values.shape[:-2], scales.shape[:-2]), *values.shape[-2:])
+
+
+def gemm(**keywords: Any) -> list[jax.Array]:
+    return _unscaled_gemm(**without_scales("a", without_scales("b", keywords)))
+
+
+def _unscaled_gemm(
     *,
     a: jax.Array,
     b: jax.Array,
-    bias: jax.Array | None = None,
-    residual: jax.Array | None = None,
+    gate: jax.Array | None = None,
     transpose_a: bool,
     transpose_b: bool,
-    activation: str | None,
-    return_preactivation: bool,
-    out_dtype: Any,
     precision: Any,
+    **keywords: Any,
 ) -> list[jax.Array]:
-    wide = accumulator_type(a.dtype, out_dtype)
-    a, b = a.mT if transpose_a else a, b.mT if transpose_b else b
-    summed = a.dtype if a.dtype == jnp.bool_ else wide  # A product of booleans is logical, not a count.
-    if not jnp.issubdtype(a.dtype, jnp.floating) or not jnp.issubdtype(summed, jnp.floating):
-        a, b = a.astype(summed), b.astype(summed)
+    wide, a = accumulator_type(a.dtype, b.dtype, keywords["out_dtype"]), a.mT if transpose_a else a
+    products = (matmul(a, x.mT if transpose_b else x, wide, precision) for x in (b, gate) if x is not None)
+    return epilogue(keywords, *products)
+
+
+def matmul(a: jax.Array, b: jax.Array, wide: Any, precision: Any) -> jax.Array:
+    """Sums in the type `wide`. An fp8 operand takes the type of the other, or else bf16, and loses nothing by it."""
+    dtypes = {x.dtype for x in (a, b) if not is_narrow_float(x.dtype)} or {jnp.dtype(jnp.bfloat16)}
+    dtype = accumulator_type(*dtypes) if len(dtypes) > 1 else dtypes.pop()
+    summed = dtype if dtype == jnp.bool_ else wide  # A product of booleans is logical, not a count.
+    if not jnp.issubdtype(dtype, jnp.floating) or not jnp.issubdtype(summed, jnp.floating):
+        dtype = summed
     multiply = functools.partial(jnp.matmul, precision=precision, preferred_element_type=summed)
-    product = widened_on_cpu(multiply, a, b).astype(wide)
-    return epilogue(product, bias, activation, residual, return_preactivation, out_dtype)
+    return widened_on_cpu(multiply, a.astype(dtype), b.astype(dtype)).astype(wide)
 
 
 def widened_on_cpu(multiply: Callable[[jax.Array, jax.Array], jax.Array], a: jax.Array, b: jax.Array) -> jax.Array:
@@ -54,39 +85,39 @@ def widened_on_cpu(multiply: Callable[[jax.Array, jax.Array], jax.Array], a: jax
     return total
 
 
-def epilogue(
-    product: jax.Array,
-    bias: jax.Array | None,
-    activation: str | None,
-    residual: jax.Array | None,
-    return_preactivation: bool,
-    out_dtype: Any,
-) -> list[jax.Array]:
+def epilogue(keywords: Mapping[str, Any], product: jax.Array, of_gate: jax.Array | None = None) -> list[jax.Array]:
     """Works in the type of `product`, and rounds once."""
 
-    def add(total: jax.Array, addend: jax.Array | None) -> jax.Array:
+    def add(total: jax.Array, name: str) -> jax.Array:
+        addend = keywords.get(name)
         return total if addend is None else total + with_rank(addend, total.ndim).astype(total.dtype)
 
-    preactivation = add(product, bias)
-    result = add(preactivation if activation is None else ACTIVATIONS[activation](preactivation), residual)
-    results = [result, jnp.broadcast_to(preactivation, result.shape)] if return_preactivation else [result]
-    return [x.astype(out_dtype) for x in results]
+    def activate(x: jax.Array) -> jax.Array:
+        return x if keywords["activation"] is None else ACTIVATIONS[keywords["activation"]](x)
+
+    affine = add(product, "bias")
+    result = add(activate(affine) if of_gate is None else activate(of_gate) * affine, "residual")
+    saved = [x for x in (affine, of_gate) if x is not None and keywords["return_preactivation"]]
+    return [jnp.broadcast_to(x, result.shape).astype(keywords["out_dtype"]) for x in (result, *saved)]
 
 
-def invariant_gemm(*, a: jax.Array, b: jax.Array, transpose_a: bool, **keywords: Any) -> list[jax.Array]:
+def invariant_gemm(**keywords: Any) -> list[jax.Array]:
     """`gemm`, a fixed number of rows at a time. The last batch axes, as far as they share `b`, count as rows too."""
-    by_row, settings = split_arrays(keywords | {"a": a.mT if transpose_a else a})
-    shape = np.broadcast_shapes((*b.shape[:-2], 1), *(x.shape[:-1] for x in by_row.values()))
-    shared_from = max((axis + 1 for axis, size in enumerate(b.shape[:-2]) if size != 1), default=0)
+    by_row, settings = split_arrays(without_scales("a", keywords))
+    by_row["a"] = by_row["a"].mT if settings.pop("transpose_a") else by_row["a"]
+    weights = {name: by_row.pop(name) for name in WEIGHTS if name in by_row}
+    of_weights = np.broadcast_shapes(*(x.shape[:-2] for x in weights.values()))
+    shape = np.broadcast_shapes((*of_weights, 1), *(x.shape[:-1] for x in by_row.values()))
+    shared_from = max((axis + 1 for axis, size in enumerate(of_weights) if size != 1), default=0)
     outer, inner = shape[:shared_from], shape[shared_from:]
     rows = math.prod(inner)
 
     def load(index: Index) -> Arrays:
         *of_b, block = index
-        of_rows = unravel(block * _INVARIANT_ROWS + jnp.arange(_INVARIANT_ROWS, dtype=jnp.int32), inner)
+        of_rows = unravel(block * INVARIANT_ROWS + jnp.arange(INVARIANT_ROWS, dtype=jnp.int32), inner)
         blocks = {name: entry(x, [*of_b, *of_rows]) for name, x in by_row.items()}
-        return blocks | {"b": entry(b, of_b).reshape(b.shape[-2:])}
+        return blocks | {name: entry(x, of_b).reshape(x.shape[-2:]) for name, x in weights.items()}
 
-    grid = (*outer, ceil_div(rows, _INVARIANT_ROWS))
+    grid = (*outer, ceil_div(rows, INVARIANT_ROWS))
     results = over_blocks(grid, load, functools.partial(gemm, transpose_a=False, **settings))
     return [x.reshape(*outer, -1, x.shape[-1])[..., :rows, :].reshape(*shape, x.shape[-1]) for x in results]

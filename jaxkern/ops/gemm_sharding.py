@@ -1,38 +1,114 @@
-"""How `gemm` is divided over a mesh: along its batch, m, n and k."""
+"""How `gemm` and `ragged_dot` are divided over a mesh: along the batch, m, n, k and the groups."""
+
+import math
+from collections.abc import Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
 
 from jaxkern.ops import gemm_reference
 from jaxkern.ops.arrays import accumulator_type
+from jaxkern.ops.groups import between, group_edges
 from jaxkern.ops.layout import Signature
-from jaxkern.ops.sharding import Epilogue, Keywords, Results, Sharding
+from jaxkern.ops.sharding import Bind, Epilogue, Keywords, Results, Shard, Sharding
+
+NO_ACTIVATION: Keywords = {"activation": None, "return_preactivation": False}
 
 _RESULT = ("m", "n")
+_SIDES = {"a": "a", "b": "b", "gate": "b"}
 
 
-def _signature(settings: Keywords) -> Signature:
-    a = ("k", "m") if settings["transpose_a"] else ("m", "k")
-    b = ("n", "k") if settings["transpose_b"] else ("k", "n")
+def ungated(keywords: Keywords, name: str) -> Keywords:
+    """The keywords of the bare product of `a` and `b`, or of `a` and the gate."""
+    weights = {"b": keywords.get(name), "b_scales": keywords.get(f"{name}_scales")}
+    return keywords | NO_ACTIVATION | dict.fromkeys(("bias", "residual", "gate", "gate_scales")) | weights
+
+
+def _blocked_axes(keywords: Keywords) -> Iterator[tuple[str, int, int]]:
+    """Each operand and axis along which there are several scales, with the block's edge."""
+    for name, side in _SIDES.items():
+        if (scales := keywords.get(f"{name}_scales")) is not None:
+            yield from ((name, axis, keywords[f"{side}_block"][axis]) for axis in (-2, -1) if scales.shape[axis] > 1)
+
+
+def _scale_axes(keywords: Keywords, axes: dict[str, Sequence[str]]) -> dict[str, Sequence[str]]:
+    """Scales are split with their values if all blocks are whole. XLA follows one size of block along an axis."""
+    result = {name: [*own[:-2], f"{name}_block_rows", f"{name}_block_columns"] for name, own in axes.items()}
+    edges: dict[str, int] = {}
+    for name, axis, edge in _blocked_axes(keywords):
+        label = axes[name][axis]
+        if edge == 1 or (keywords[name].shape[axis] % edge == 0 and edges.setdefault(label, edge) == edge):
+            result[name][axis] = label
+    return {f"{name}_scales": own for name, own in result.items()}
+
+
+def _signature(keywords: Keywords) -> Signature:
+    ragged = keywords.get("ragged")
+    a = ("k", "m") if keywords["transpose_a"] else ("m", "k")
+    b = (*["groups"] * (ragged == "m"), *(("n", "k") if keywords["transpose_b"] else ("k", "n")))
+    matrices: dict[str, Sequence[str]] = {"a": a, "b": b, "gate": b}
+    scales = _scale_axes(keywords, matrices)
+    others = {"bias": _RESULT, "residual": _RESULT, "group_sizes": ("all_groups",), "first_row": ()}
+    has_aligned_groups = ragged == "k" and keywords["transpose_b"]  # A shard's edge would cut them anywhere.
     return Signature(
-        operands={"a": a, "b": b, "bias": _RESULT, "residual": _RESULT},
-        results=[_RESULT] * (1 + settings["return_preactivation"]),
-        divisible=("m", "n", "k"),
+        operands=matrices | scales | others,
+        results=[(*["groups"] * (ragged == "k"), *_RESULT)] * gemm_reference.count_results(keywords),
+        divisible=("m", "n", *["k"] * (not has_aligned_groups), "groups"),
         late=("bias", "residual"),
+        followers=("gate", *scales),
+        worth_a_sum=("groups",),
     )
 
 
-def _bare_product(keywords: Keywords) -> Keywords:
-    """It is not rounded before the sum. A product of booleans stays logical."""
+def _on_shard(bind: Bind, shard: Shard, keywords: Keywords) -> Results:
+    return bind(keywords | _own_scales(shard, keywords) | _own_groups(shard, keywords))
+
+
+def _own_scales(shard: Shard, keywords: Keywords) -> Keywords:
+    """Where scales are split less than their values, a shard picks its own. Blocks that its edges cut are refined."""
+    changes: Keywords = {}
+    for name, axis, edge in _blocked_axes(keywords):
+        key, block_key = f"{name}_scales", f"{_SIDES[name]}_block"
+        of_values, of_scales = (shard.layout.mesh_axes(shard.operands[x])[axis] for x in (name, key))
+        if sharing := of_values[len(of_scales) :]:
+            size = keywords[name].shape[axis]
+            block = list(changes.get(block_key, keywords[block_key]))
+            block[axis] = math.gcd(size, edge)
+            starts = jax.lax.axis_index(sharing) * size + jnp.arange(0, size, block[axis], dtype=jnp.int32)
+            changes[key] = jnp.take(changes.get(key, keywords[key]), starts // edge, axis, mode="clip")
+            changes[block_key] = tuple(block)
+    return changes
+
+
+def _own_groups(shard: Shard, keywords: Keywords) -> Keywords:
+    """The groups that a shard has, as far as they lie in its part of the ragged axis."""
+    if not (ragged := keywords.get("ragged")):
+        return {}
+    groups, a = keywords["group_sizes"].shape[-1], shard.operands["a"]
+    of_rows, of_groups = shard.mesh_axes("a", ragged), shard.layout.dividing("groups", groups)
+    if not of_rows and not of_groups:
+        return {}
+    rows = a.shape[a.names.index(ragged)]
+    edges = group_edges(keywords["group_sizes"], keywords.get("first_row"), rows)
+    if of_groups:
+        count = groups // shard.layout.shards(of_groups)
+        edges = jax.lax.dynamic_slice_in_dim(edges, jax.lax.axis_index(of_groups) * count, count + 1, -1)
+    if of_rows:
+        count = rows // shard.layout.shards(of_rows)
+        edges = jnp.clip(edges - jax.lax.axis_index(of_rows) * count, 0, count)
+    return between(edges)
+
+
+def _bare_products(keywords: Keywords) -> list[Keywords]:
+    """They are not rounded before the sum. A product of booleans stays logical."""
     dtype = keywords["a"].dtype
-    out_dtype = dtype if dtype == jnp.bool_ else accumulator_type(dtype, keywords["out_dtype"])
-    return keywords | {"activation": None, "return_preactivation": False, "out_dtype": out_dtype}
+    out_dtype = dtype if dtype == jnp.bool_ else accumulator_type(dtype, keywords["b"].dtype, keywords["out_dtype"])
+    return [ungated(keywords, name) | {"out_dtype": out_dtype} for name in ("b", "gate") if name in keywords]
 
 
-def _epilogue(keywords: Keywords, product: jax.Array) -> Results:
-    product = product.astype(accumulator_type(product.dtype, keywords["out_dtype"]))
-    steps = keywords.get("bias"), keywords["activation"], keywords.get("residual")
-    return gemm_reference.epilogue(product, *steps, keywords["return_preactivation"], keywords["out_dtype"])
+def _epilogue(keywords: Keywords, products: Results) -> Results:
+    wide = accumulator_type(products[0].dtype, keywords["out_dtype"])
+    return gemm_reference.epilogue(keywords, *(x.astype(wide) for x in products))
 
 
-GEMM_SHARDING = Sharding(_signature, epilogue=Epilogue(_bare_product, _epilogue))
+GEMM_SHARDING = Sharding(_signature, _on_shard, Epilogue(_bare_products, _epilogue))

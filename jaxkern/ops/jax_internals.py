@@ -22,6 +22,11 @@ def live_jaxpr(closed: Any) -> Any:
     return partial_eval.dce_jaxpr(closed.jaxpr, [True] * len(closed.jaxpr.outvars))[0]
 
 
+def context_of(equation: Any) -> Any:
+    """A context manager for the mesh and the settings under which the equation was traced."""
+    return equation.ctx.manager
+
+
 def register_dce(primitive: Any, rule: Callable[[list[bool], Any], tuple[list[bool], Any]]) -> None:
     """`rule` takes which results are used and the equation. It returns which operands are, and what is left of it."""
     partial_eval.dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])  # jax 0.12 passes more in between.

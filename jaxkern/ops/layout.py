@@ -24,6 +24,8 @@ class Signature:
 
     Batch axes may be split unless they are `whole`, and so may the `divisible` ones, which are in order of preference.
     A result that lacks a split axis is the sum of its shards' parts. The `late` operands are read only after that sum.
+    `followers` are split like another operand, and have no say in the layout. An axis that is `worth_a_sum` stays
+    split even if that keeps only one operand in place.
     """
 
     operands: Mapping[str, Sequence[str]]
@@ -31,6 +33,8 @@ class Signature:
     divisible: Sequence[str]
     late: Sequence[str] = ()
     whole: Sequence[int] = ()
+    followers: Sequence[str] = ()
+    worth_a_sum: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -89,6 +93,11 @@ class Layout:
     def renamed(self, names: Mapping[Name, Name]) -> "Layout":
         return replace(self, splits=tuple((names.get(name, name), axes) for name, axes in self.splits))
 
+    def merged(self, names: Mapping[Name, Sequence[Name]]) -> "Layout":
+        """That of a reshape. Each new axis is made of some old ones, major first. Other names are left out."""
+        axes = {new: tuple(axis for name in old for axis in self[name]) for new, old in names.items()}
+        return replace(self, splits=tuple(split for split in axes.items() if split[1]))
+
     def dividing(self, name: Name, size: int) -> MeshAxes:
         """An axis that is broadcast, or grouped like key heads, takes only as many of the mesh axes as divide it."""
         axes = self[name]
@@ -118,7 +127,7 @@ def choose_layout(
     Splitting an axis that no result has costs a sum. That is worth it only if it keeps two operands in place.
     """
     order = [*(name for name in batch_axes(sizes) if name not in signature.whole), *signature.divisible]
-    early = (splits for name, splits in operands.items() if name not in signature.late)
+    early = (splits for name, splits in operands.items() if name not in (*signature.late, *signature.followers))
     votes: Counter[tuple[Name, MeshAxes]] = Counter()
     for splits in (*early, *results):
         for name in filter(splits.__contains__, order):
@@ -126,7 +135,9 @@ def choose_layout(
             votes.update((name, axes[: count + 1]) for count in range(len(axes)))
     layout = Layout(mesh)
     for name, axes in sorted(votes, key=lambda vote: (-votes[vote], order.index(vote[0]), len(vote[1]))):
-        is_worthwhile = votes[name, axes] > 1 or any(name in splits for splits in results)
+        is_worthwhile = (
+            votes[name, axes] > 1 or name in signature.worth_a_sum or any(name in splits for splits in results)
+        )
         fits = layout[name] == axes[:-1] and layout.is_free(axes[-1:]) and sizes[name] % layout.shards(axes) == 0
         if is_worthwhile and fits:
             layout = layout.with_split(name, axes)

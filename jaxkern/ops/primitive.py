@@ -4,6 +4,7 @@ A bare custom call would be invisible to `vmap`, `grad` and `shard_map`, and wou
 shapes are final. A primitive carries the problem through all transformations and is dispatched only at lowering.
 """
 
+import abc
 import functools
 import itertools
 import warnings
@@ -80,53 +81,26 @@ TransposeRule: TypeAlias = Callable[[Policy, Keywords, Mapping[str, Any], Tangen
 PruneRule: TypeAlias = Callable[[Keywords, Sequence[bool]], tuple[Keywords, Sequence[bool]]]
 
 
-class Operation(Generic[P]):
+class Transformable(abc.ABC):
     """Operands follow the batch convention of `jaxkern.plan.problem`, except that leading axes of size 1 may be absent.
 
     So a shared operand is bound as it is. Reshaped, it would be a new array, which `scan` would save at every step.
 
     Args:
-        rules: Choose the kernel.
-        operand_ranks: The operands in the order that kernels take them, each with its rank apart from batch axes.
-        reference: Takes the operands and settings by keyword, and returns the list of results. It is the
-            specification: it gives the results their types, runs where no kernel does, and is differentiated where
-            there is no rule.
-        problem: Takes the same keywords, with each operand described as an `Array`.
-        invariant_reference: Runs in place of `reference` under `batch_invariant`, unless the problem is empty.
-        sharding: How it is divided over a mesh. Without one, a kernel's operands are gathered.
-        fallback_cost: What it costs to run the reference on a GPU, if that deserves a warning.
-        always_xla: Runs the reference whatever was asked of dispatch.
+        operand_ranks: The operands in order, each with its rank apart from batch axes. Other keywords are settings.
     """
 
-    by_primitive: ClassVar["dict[Any, Operation[Any]]"] = {}
-
-    def __init__(
-        self,
-        rules: Rules[P],
-        operand_ranks: Mapping[str, int],
-        reference: Callable[..., list[jax.Array]],
-        problem: Callable[..., P],
-        *,
-        invariant_reference: Callable[..., Results],
-        sharding: Sharding | None = None,
-        fallback_cost: str | None = None,
-        always_xla: bool = False,
-    ) -> None:
-        self.name, self.sharding = rules.operation, sharding
-        self._rules, self._operand_ranks, self._reference, self._problem = rules, operand_ranks, reference, problem
-        self._fallback_cost, self._always_xla = fallback_cost, always_xla
-        self._invariant_reference = invariant_reference
-        self._warned: set[str] = set()
-
-        self._primitive = primitive = jax_internals.Primitive(f"jaxkern_{self.name}")
+    def __init__(self, name: str, operand_ranks: Mapping[str, int]) -> None:
+        self.name, self._operand_ranks = name, operand_ranks
+        self._primitive = primitive = jax_internals.Primitive(f"jaxkern_{name}")
         primitive.multiple_results = True
         primitive.def_impl(functools.partial(jax_internals.apply_primitive, primitive))
         primitive.def_abstract_eval(functools.lru_cache(maxsize=4096)(self._result_types))
         batching.fancy_primitive_batchers[primitive] = self._vmap
-        mlir.register_lowering(primitive, functools.partial(self._lower, None))
-        mlir.register_lowering(primitive, functools.partial(self._lower, "cuda"), platform="cuda")
-        self.define_jvp(self._jvp_of_reference)
-        self.by_primitive[primitive] = self
+
+    @abc.abstractmethod
+    def run_reference(self, call: Call, *operands: jax.Array) -> list[jax.Array]:
+        """The call in terms of other primitives, which gives its results their types."""
 
     def __call__(self, policy: Policy, **keywords: Any) -> Results:
         operands, call = self._split(policy, keywords)
@@ -170,10 +144,106 @@ class Operation(Generic[P]):
             changes, left = rule(keywords, used)
             operands, pruned = self._split(call.policy, keywords | changes)
             results = list(itertools.compress(equation.outvars, left))
-            needed = [name in pruned.operand_names for name in call.operand_names]
+            needed = [any(x is kept for kept in operands) for x in equation.invars]
             return needed, equation.replace(invars=operands, outvars=results, params={"call": pruned})
 
         jax_internals.register_dce(self._primitive, prune)
+
+    def _split(self, policy: Policy, keywords: Keywords) -> tuple[list[Any], Call]:
+        names = tuple(name for name in self._operand_ranks if keywords.get(name) is not None)
+        settings = tuple(sorted(item for item in keywords.items() if item[0] not in self._operand_ranks))
+        return [keywords[name] for name in names], Call(names, settings, policy)
+
+    def _full_shapes(self, operands: Sequence[Any], call: Call) -> list[tuple[int, ...]]:
+        ranked = [(tuple(x.shape), self._operand_ranks[name]) for name, x in call.named(operands).items()]
+        batch_rank = max(len(shape) - rank for shape, rank in ranked)
+        return [padded_shape(shape, max(batch_rank, 0) + rank) for shape, rank in ranked]
+
+    def _full_keywords(self, operands: Results, call: Call) -> Keywords:
+        return call.keywords(map(jnp.reshape, operands, self._full_shapes(operands, call)))
+
+    def _result_types(self, *avals: Any, call: Call) -> list[Any]:
+        for name, aval in call.named(avals).items():  # `vmap` may have added an axis since they were checked.
+            check_shape(name, aval.shape)
+        return list(jax.make_jaxpr(functools.partial(self.run_reference, call))(*avals).out_avals)
+
+    def _vmap(
+        self, axis_data: Any, operands: Results, axes: Sequence[int | None], *, call: Call
+    ) -> tuple[Results, list[int | None]]:
+        """The mapped axis becomes the first batch axis, along which the other operands are broadcast."""
+        moved = [x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(operands, axes, strict=True)]
+        mapped = [index for index, axis in enumerate(axes) if axis is not None]
+        slices = [jax.ShapeDtypeStruct(x.shape[index in mapped :], x.dtype) for index, x in enumerate(moved)]
+        shapes = self._full_shapes(slices, call)
+        for index in mapped:
+            moved[index] = moved[index].reshape(moved[index].shape[0], *shapes[index])
+        layout, mesh_axes = call.policy.layout, jax_internals.mapped_mesh_axes(axis_data)
+        if mapped and layout and mesh_axes and layout.is_free(mesh_axes):
+            batch_rank = len(shapes[0]) - self._operand_ranks[call.operand_names[0]]
+            call = replace(call, policy=replace(call.policy, layout=layout.with_split(-batch_rank - 1, mesh_axes)))
+        results = self._primitive.bind(*moved, call=call)
+        return results, [0 if mapped else None] * len(results)
+
+
+class Composite(Transformable):
+    """Becomes other operations at lowering. Until then it is one primitive, with derivatives of its own."""
+
+    by_primitive: ClassVar["dict[Any, Composite]"] = {}
+
+    def __init__(
+        self, name: str, operand_ranks: Mapping[str, int], expand: Callable[[Policy, Keywords], Results]
+    ) -> None:
+        super().__init__(name, operand_ranks)
+        self._expand = expand
+        mlir.register_lowering(self._primitive, mlir.lower_fun(lambda *xs, call: self.run_reference(call, *xs)))
+        self.by_primitive[self._primitive] = self
+
+    def run_reference(self, call: Call, *operands: jax.Array) -> list[jax.Array]:
+        return list(self._expand(call.policy, self._full_keywords(operands, call)))
+
+
+class Operation(Transformable, Generic[P]):
+    """Is dispatched at lowering, to a kernel or to its reference.
+
+    Args:
+        rules: Choose the kernel.
+        operand_ranks: The operands in the order that kernels take them, each with its rank apart from batch axes.
+        reference: Takes the operands and settings by keyword, and returns the list of results. It is the
+            specification: it gives the results their types, runs where no kernel does, and is differentiated where
+            there is no rule.
+        problem: Takes the same keywords, with each operand described as an `Array`.
+        invariant_reference: Runs in place of `reference` under `batch_invariant`, unless the problem is empty.
+        sharding: How it is divided over a mesh. Without one, a kernel's operands are gathered.
+        fallback_cost: What it costs to run the reference on a GPU, if that deserves a warning.
+        always_xla: Runs the reference whatever was asked of dispatch.
+        reference_is_a_loop: Whether XLA would gather the reference's operands too, if it were left to divide it.
+    """
+
+    by_primitive: ClassVar["dict[Any, Operation[Any]]"] = {}
+
+    def __init__(
+        self,
+        rules: Rules[P],
+        operand_ranks: Mapping[str, int],
+        reference: Callable[..., list[jax.Array]],
+        problem: Callable[..., P],
+        *,
+        invariant_reference: Callable[..., Results],
+        sharding: Sharding | None = None,
+        fallback_cost: str | None = None,
+        always_xla: bool = False,
+        reference_is_a_loop: bool = False,
+    ) -> None:
+        super().__init__(rules.operation, operand_ranks)
+        self.sharding, self._rules, self._reference, self._problem = sharding, rules, reference, problem
+        self._fallback_cost, self._always_xla = fallback_cost, always_xla
+        self._invariant_reference, self._reference_is_a_loop = invariant_reference, reference_is_a_loop
+        self._warned: set[str] = set()
+
+        mlir.register_lowering(self._primitive, functools.partial(self._lower, None))
+        mlir.register_lowering(self._primitive, functools.partial(self._lower, "cuda"), platform="cuda")
+        self.define_jvp(self._jvp_of_reference)
+        self.by_primitive[self._primitive] = self
 
     def problem(self, avals: Sequence[Any], call: Call) -> P:
         shapes = self._full_shapes(avals, call)
@@ -209,12 +279,13 @@ class Operation(Generic[P]):
         Triton's interpreter is a host callback, which would crash in a program that the partitioner had asked for.
         """
         is_interpreted = decision.implementation == "triton" and not target.is_cuda
-        return bool(decision.plan and self.sharding and not is_interpreted)
+        is_opaque = decision.plan or (self._reference_is_a_loop and decision.is_fallback)
+        return bool(is_opaque and self.sharding and not is_interpreted)
 
     def run_reference(self, call: Call, *operands: jax.Array) -> list[jax.Array]:
         is_invariant = call.policy.options.batch_invariant and not self.problem(operands, call).is_empty
         reference = self._invariant_reference if is_invariant else self._reference
-        return list(reference(**call.keywords(map(jnp.reshape, operands, self._full_shapes(operands, call)))))
+        return list(reference(**self._full_keywords(operands, call)))
 
     def run_on_layout(self, call: Call, *operands: jax.Array) -> Results:
         """A call that has a layout, as a `shard_map` of one that has none."""
@@ -230,24 +301,9 @@ class Operation(Generic[P]):
         results, _ = self._primitive.abstract_eval(*avals, call=call)
         return ShardedCall(self.sharding, bind, dict(call.settings), call.named(avals), results)
 
-    def _split(self, policy: Policy, keywords: Keywords) -> tuple[list[Any], Call]:
-        names = tuple(name for name in self._operand_ranks if keywords.get(name) is not None)
-        settings = tuple(sorted(item for item in keywords.items() if item[0] not in self._operand_ranks))
-        return [keywords[name] for name in names], Call(names, settings, policy)
-
-    def _full_shapes(self, operands: Sequence[Any], call: Call) -> list[tuple[int, ...]]:
-        ranked = [(tuple(x.shape), self._operand_ranks[name]) for name, x in call.named(operands).items()]
-        batch_rank = max(len(shape) - rank for shape, rank in ranked)
-        return [padded_shape(shape, max(batch_rank, 0) + rank) for shape, rank in ranked]
-
     def _run_plan(self, plan: Plan, target: Target, call: Call, *operands: jax.Array) -> Results:
         shaped = map(jnp.reshape, operands, self._full_shapes(operands, call))
         return run_plan(plan, *shaped, interpret=not target.is_cuda)
-
-    def _result_types(self, *avals: Any, call: Call) -> list[Any]:
-        for name, aval in call.named(avals).items():  # `vmap` may have added an axis since they were checked.
-            check_shape(name, aval.shape)
-        return list(jax.make_jaxpr(functools.partial(self.run_reference, call))(*avals).out_avals)
 
     def _lower(self, platform: str | None, ctx: Any, *operands: Any, call: Call) -> Any:
         if call.policy.layout:
@@ -269,23 +325,6 @@ class Operation(Generic[P]):
         if self._fallback_cost and reasons not in self._warned:
             self._warned.add(reasons)
             warnings.warn(f"jaxkern.{self.name} falls back to XLA, where {self._fallback_cost}:{reasons}", stacklevel=1)
-
-    def _vmap(
-        self, axis_data: Any, operands: Results, axes: Sequence[int | None], *, call: Call
-    ) -> tuple[Results, list[int | None]]:
-        """The mapped axis becomes the first batch axis, along which the other operands are broadcast."""
-        moved = [x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(operands, axes, strict=True)]
-        mapped = [index for index, axis in enumerate(axes) if axis is not None]
-        slices = [jax.ShapeDtypeStruct(x.shape[index in mapped :], x.dtype) for index, x in enumerate(moved)]
-        shapes = self._full_shapes(slices, call)
-        for index in mapped:
-            moved[index] = moved[index].reshape(moved[index].shape[0], *shapes[index])
-        layout, mesh_axes = call.policy.layout, jax_internals.mapped_mesh_axes(axis_data)
-        if mapped and layout and mesh_axes and layout.is_free(mesh_axes):
-            batch_rank = len(shapes[0]) - self._operand_ranks[call.operand_names[0]]
-            call = replace(call, policy=replace(call.policy, layout=layout.with_split(-batch_rank - 1, mesh_axes)))
-        results = self._primitive.bind(*moved, call=call)
-        return results, [0 if mapped else None] * len(results)
 
     def _jvp_of_reference(
         self, policy: Policy, keywords: Keywords, tangents: Mapping[str, jax.Array]
@@ -315,4 +354,5 @@ def saveable(primitive: Any, *args: Any, **params: Any) -> bool:
 
     Those include what their gradients need, so the backward pass runs no forward kernel again.
     """
-    return primitive in Operation.by_primitive or _OTHER_RESULTS(primitive, *args, **params)
+    is_ours = primitive in Operation.by_primitive or primitive in Composite.by_primitive
+    return is_ours or _OTHER_RESULTS(primitive, *args, **params)

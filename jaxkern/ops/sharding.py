@@ -4,6 +4,7 @@ XLA cannot see into a kernel, and would gather its operands. So each call is low
 binds the same primitive on local shapes. That happens after differentiation, so a gradient saves no gathered copies.
 """
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -37,11 +38,11 @@ class Shard:
 class Epilogue:
     """Work that needs the whole of a sum.
 
-    `remove` gives the keywords of a call whose one result is the sum. `apply` makes the results out of that.
+    `remove` gives the keywords of a call for each sum, which is its one result. `apply` makes the results of the sums.
     """
 
-    remove: Callable[[Keywords], Keywords]
-    apply: Callable[[Keywords, jax.Array], Results]
+    remove: Callable[[Keywords], Sequence[Keywords]]
+    apply: Callable[[Keywords, Results], Results]
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Sharding:
     """An operation's description, for explicit and automatic meshes alike.
 
     Args:
-        signature: Takes the settings.
+        signature: Takes the settings, and the operands' types.
         on_shard: Computes a shard's results from its local operands, where that takes more than binding them.
         epilogue: What follows the sum, if the shards' results are to be summed.
     """
@@ -66,11 +67,11 @@ class ShardedCall:
         self, sharding: Sharding, bind: Bind, settings: Keywords, operands: Mapping[str, Any], results: Sequence[Any]
     ) -> None:
         self._sharding, self._bind, self._settings = sharding, bind, settings
-        self._signature = signature = sharding.signature(settings)
+        self._signature = signature = sharding.signature(settings | dict(operands))
         self.operands = {name: NamedAxes.of(signature.operands[name], x.shape) for name, x in operands.items()}
         self.results = [NamedAxes.of(own, x.shape) for own, x in zip(signature.results, results, strict=True)]
         self.result_types = results
-        self._sizes = full_sizes(self.operands.values())
+        self._sizes = full_sizes([*self.results, *self.operands.values()])
         self._late = [name for name in operands if name in signature.late]
 
     def on_layout(self, layout: Layout, *arrays: jax.Array) -> Results:
@@ -78,11 +79,12 @@ class ShardedCall:
         operands = dict(zip(self.operands, arrays, strict=True))
         is_deferred = self._defers_epilogue(layout)
         early = {name: x for name, x in operands.items() if not (is_deferred and name in self._late)}
+        specs = [layout.spec(result) for result in self.results]
         totals = jax.shard_map(
             lambda local: self._totals(layout, layout, local),
             mesh=layout.mesh,
             in_specs=({name: layout.spec(self.operands[name]) for name in early},),
-            out_specs=[layout.spec(result) for result in self.results[: 1 if is_deferred else None]],
+            out_specs=specs[0] if is_deferred else specs,
             check_vma=False,
         )(early)
         return self._finish(layout, operands, totals)
@@ -137,10 +139,11 @@ class ShardedCall:
 
     def _totals(self, layout: Layout, scattered: Layout, operands: Mapping[str, jax.Array]) -> list[jax.Array]:
         keywords = self._settings | dict(operands)
+        run = functools.partial(self._sharding.on_shard, self._bind, Shard(layout, self.operands))
         if self._sharding.epilogue and self._defers_epilogue(layout):
-            keywords = self._sharding.epilogue.remove(keywords | dict.fromkeys(self._late))
-        parts = self._sharding.on_shard(self._bind, Shard(layout, self.operands), keywords)
-        return [self._total(layout, scattered, *pair) for pair in zip(self.results, parts, strict=False)]
+            calls = self._sharding.epilogue.remove(keywords | dict.fromkeys(self._late))
+            return [self._total(layout, scattered, self.results[0], *run(call)) for call in calls]
+        return [self._total(layout, scattered, *pair) for pair in zip(self.results, run(keywords), strict=False)]
 
     def _total(self, layout: Layout, scattered: Layout, result: NamedAxes, part: jax.Array) -> jax.Array:
         summed = self._summed_axes(layout, result)
@@ -156,5 +159,5 @@ class ShardedCall:
 
     def _finish(self, layout: Layout, operands: Mapping[str, jax.Array], totals: Results) -> Results:
         if self._sharding.epilogue and self._defers_epilogue(layout):
-            totals = self._sharding.epilogue.apply(self._settings | dict(operands), totals[0])
+            totals = self._sharding.epilogue.apply(self._settings | dict(operands), totals)
         return [total.astype(result.dtype) for total, result in zip(totals, self.result_types, strict=True)]

@@ -39,8 +39,8 @@ def on_mesh(result_specs: Callable[..., Any], operation: Operation[Any] | None =
 
     Args:
         result_specs: Takes the same arguments, and says how the results are sharded.
-        operation: What the function binds. Its layout is chosen from the arrays that are named like its operands, and
-            passed on in the keyword argument `policy`.
+        operation: What the function binds. Its layout is chosen from the arrays that are named like its operands, or
+            from a dict of them that is named `operands`. It is passed on in the keyword argument `policy`.
     """
 
     def decorate(body: Callable[..., Any]) -> Any:
@@ -59,8 +59,9 @@ def on_mesh(result_specs: Callable[..., Any], operation: Operation[Any] | None =
                 return jax.sharding.reshard(body(*whole, **settings), shardings)
             # How automatic axes split the arrays is not known yet, so then XLA's partitioner has to ask.
             if operation and operation.sharding and all(mesh.shape[axis] == 1 for axis in mesh.auto_axes):
-                signature = operation.sharding.signature(settings)
-                layout = _layout(mesh, signature, dict(zip(names, arrays, strict=False)), specs)
+                named = dict(zip(names, arrays, strict=False))
+                named = named.get("operands", named)
+                layout = _layout(mesh, operation.sharding.signature(settings | named), named, specs)
                 settings["policy"] = dataclasses.replace(settings["policy"], layout=layout)
             return jax.sharding.auto_axes(
                 functools.partial(body, **settings), axes=mesh.explicit_axes, out_sharding=shardings

@@ -109,7 +109,8 @@ def test_types_with_no_kernel_go_to_xla_with_their_precision():
     assert "precision = [HIGHEST, HIGHEST]" not in lowered(jnp.float32)
     with jax.default_matmul_precision("highest"):
         assert "precision = [HIGHEST, HIGHEST]" in lowered(jnp.float32)
-    assert count_launches(lowered(jnp.float8_e4m3fn, None, jnp.float32)) == 0
+    assert count_launches(lowered(jnp.float8_e4m3fnuz, None, jnp.float32)) == 0
+    assert count_launches(lowered(jnp.float8_e4m3fn)) == 0  # Its result is fp8 too.
     with pytest.raises(ValueError, match="float32"):
         lowered(jnp.float32, implementation="cuda")
 

@@ -153,7 +153,7 @@ def test_strict_must_be_a_boolean():
 
 
 @pytest.mark.parametrize("name", ["a", "b"])
-def test_gemm_refuses_an_fp8_operand(name):
-    fp8 = jax.ShapeDtypeStruct(GOOD_GEMM[name].shape, jnp.float8_e4m3fn)
-    with pytest.raises(TypeError, match=f"{name} must .* float8_e4m3fn"):
+def test_gemm_refuses_other_kinds_of_fp8(name):
+    fp8 = jax.ShapeDtypeStruct(GOOD_GEMM[name].shape, jnp.float8_e4m3fnuz)
+    with pytest.raises(TypeError, match=f"{name} must .* got float8_e4m3fnuz"):
         trace(jaxkern.gemm, GOOD_GEMM | {name: fp8})

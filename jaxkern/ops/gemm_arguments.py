@@ -1,0 +1,134 @@
+"""The arguments that `gemm` and `ragged_dot` share: fp8 operands, a gate, an activation and quantization."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxkern.ops.arguments import as_array
+from jaxkern.ops.arrays import is_narrow_float
+from jaxkern.ops.fp8_training import fp8_product
+from jaxkern.ops.gemm_primitive import product
+from jaxkern.ops.gemm_reference import ACTIVATIONS
+from jaxkern.ops.primitive import Policy, Results
+from jaxkern.ops.scaled import Scaled, split_scaled
+from jaxkern.plan.problem import FP8_TYPES
+
+Function: TypeAlias = Callable[[jax.Array], jax.Array]
+Operands: TypeAlias = dict[str, jax.Array]
+
+_QUANTIZED_TYPES = ("bfloat16", "float16", "float32")
+
+
+class Factors(NamedTuple):
+    """The checked operands under the primitive's names, and the settings that give the blocks of their scales.
+
+    `dtype` is the promoted type of those that are not fp8, or else bf16.
+    """
+
+    operands: Operands
+    blocks: tuple[tuple[str, tuple[int, int]], ...]
+    dtype: np.dtype[Any]
+
+    @property
+    def has_fp8(self) -> bool:
+        return any(is_narrow_float(x.dtype) for x in self.operands.values())
+
+
+class _Operand(NamedTuple):
+    values: jax.Array
+    scales: jax.Array | None = None
+    block: tuple[int, int] | None = None
+
+    def dequantized(self, dtype: np.dtype[Any]) -> "_Operand":
+        if self.scales is None or self.block is None:
+            return _Operand(self.values.astype(dtype))
+        return _Operand(Scaled(self.values, self.scales, self.block).dequantize(dtype))
+
+
+def as_factors(names: tuple[str, str], a: Any, b: Any, gate: Any, quantization: Any) -> Factors:
+    """`names` are those of `a` and `b` in the public function."""
+    given = {names[0]: a, names[1]: b} | ({} if gate is None else {"gate": gate})
+    checked = {name: _as_operand(name, value) for name, value in given.items()}
+    check_quantization(quantization, {name: x.values for name, x in checked.items()})
+    plain = {name: x.values for name, x in checked.items() if not is_narrow_float(x.values.dtype)}
+    for name, array in plain.items():
+        if len(plain) < len(checked) and not jnp.issubdtype(array.dtype, jnp.floating):
+            raise TypeError(f"{name} must be of a floating-point dtype beside an fp8 operand, got {array.dtype}")
+    dtype = jnp.result_type(*plain.values() or [jnp.bfloat16])
+
+    named = dict(zip(("a", "b", "gate"), checked.values(), strict=False))
+    if gate is not None:
+        b, gate = named["b"], named["gate"]
+        if gate.values.shape != b.values.shape:
+            raise ValueError(f"gate must have the shape of {names[1]}, {b.values.shape}, got {gate.values.shape}")
+        if _format(b) != _format(gate) and any(is_narrow_float(x.values.dtype) for x in (b, gate)):
+            named |= {"b": b.dequantized(dtype), "gate": gate.dequantized(dtype)}
+    scales = {f"{name}_scales": x.scales for name, x in named.items() if x.scales is not None}
+    blocks = tuple((f"{name}_block", block) for name in ("a", "b") if (block := named[name].block))
+    return Factors({name: x.values for name, x in named.items()} | scales, blocks, dtype)
+
+
+def _format(operand: _Operand) -> tuple[Any, ...]:
+    return operand.values.dtype.name, operand.block, operand.scales is None or operand.scales.dtype.name
+
+
+def _as_operand(name: str, value: Any) -> _Operand:
+    if isinstance(value, Scaled):
+        return _Operand(*split_scaled(name, value))
+    array = as_array(name, value)
+    if is_narrow_float(array.dtype) and array.dtype.name not in FP8_TYPES:
+        raise TypeError(f"{name} must be {' or '.join(FP8_TYPES)} if it is a float of under 16 bits, got {array.dtype}")
+    return _Operand(array)
+
+
+def check_quantization(quantization: Any, operands: Mapping[str, jax.Array]) -> None:
+    if quantization is None:
+        return
+    if not (isinstance(quantization, str) and quantization == "fp8_block"):
+        raise ValueError(f"quantization must be None or 'fp8_block', got {quantization!r}")
+    for name, array in operands.items():
+        if array.dtype.name not in _QUANTIZED_TYPES:
+            raise TypeError(
+                f"{name} must be an array of {', '.join(_QUANTIZED_TYPES)} with quantization='fp8_block', which "
+                f"quantizes it inside, got {array.dtype}"
+            )
+
+
+def split_activation(
+    activation: Any, wide: np.dtype[Any], out_dtype: np.dtype[Any]
+) -> tuple[str | None, Function | None]:
+    """The name of an activation that kernels fuse, or else the function to apply after them."""
+    for name, function in ACTIVATIONS.items():
+        if activation is function or (isinstance(activation, str) and activation == name):
+            if name != "relu" and not jnp.issubdtype(wide, jnp.floating):
+                raise TypeError(f"activation {name!r} needs a floating-point result, got {out_dtype}")
+            return name, None
+    if activation is None or callable(activation):
+        return None, activation
+    error = ValueError if isinstance(activation, str) else TypeError
+    raise error(f"activation must be None, a function or one of {tuple(ACTIVATIONS)}, got {activation!r}")
+
+
+def activated(function: Function, multiply: Callable[[Operands], jax.Array], operands: Operands) -> jax.Array:
+    """Applies an activation that kernels cannot. A gate's product then takes a launch of its own."""
+    without_gate = {name: x for name, x in operands.items() if not name.startswith("gate")}
+    of_gate = {name.replace("gate", "b"): x for name, x in operands.items() if name.startswith("gate")}
+    affine = multiply(without_gate)
+    result = function(multiply({n: x for n, x in without_gate.items() if n != "bias"} | of_gate) if of_gate else affine)
+    if jnp.shape(result) != affine.shape:
+        raise ValueError(f"activation must keep the shape {affine.shape}, but returned {jnp.shape(result)}")
+    return result.astype(affine.dtype) * affine if of_gate else result
+
+
+def bind_product(policy: Policy, operands: Operands, dtype: Any, quantization: str | None, **settings: Any) -> Results:
+    """Operands that are not fp8, and are not to become so, are converted to `dtype`."""
+    factors = {name: x for name, x in operands.items() if name in ("a", "b", "gate") and not is_narrow_float(x.dtype)}
+    settings["return_preactivation"] = False
+    if quantization and not jnp.issubdtype(settings["out_dtype"], jnp.floating):
+        raise TypeError(f"quantization={quantization!r} needs a floating-point result, got {settings['out_dtype']}")
+    if quantization and all(x.size for x in factors.values()):
+        return fp8_product(policy, **operands, **settings)
+    return product(policy, **operands | {name: x.astype(dtype) for name, x in factors.items()}, **settings)

@@ -1,0 +1,27 @@
+"""Where the groups of a ragged product lie. Their sizes are on the device, may hold anything, and are clamped."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxkern.ops.arrays import with_rank
+
+
+def group_edges(group_sizes: jax.Array, first_row: jax.Array | None, rows: int) -> jax.Array:
+    """`[..., G + 1]`, rising from the first group's first row to the end of the last group, all within `rows`."""
+    first = jnp.zeros((), jnp.int32) if first_row is None else first_row
+    batch = jnp.broadcast_shapes(group_sizes.shape[:-1], first.shape)
+    steps = [jnp.broadcast_to(x, (*batch, x.shape[-1])) for x in (first[..., None], group_sizes)]
+    sums = jnp.cumsum(jnp.clip(jnp.concatenate(steps, -1), 0, rows).astype(jnp.uint32), -1, jnp.uint32)
+    # No sum wraps around before one has passed `rows`, and the running maximum keeps it there.
+    return jax.lax.cummax(jnp.minimum(sums, rows), len(batch)).astype(jnp.int32)
+
+
+def between(edges: jax.Array) -> dict[str, jax.Array]:
+    """The operands of a product whose groups have these edges."""
+    return {"group_sizes": jnp.diff(edges), "first_row": edges[..., 0]}
+
+
+def group_of(edges: jax.Array, count: int) -> jax.Array:
+    """`[..., count]`: the group of each row. It is -1 before the first group, and G after the last."""
+    rows = with_rank(jnp.arange(count, dtype=jnp.int32), edges.ndim)
+    return (edges[..., None, :] <= rows[..., None]).sum(-1, dtype=jnp.int32) - 1
