@@ -3,12 +3,12 @@
 from jaxkern.dispatch.gemm_sm90 import check_support, dense_tiles
 from jaxkern.dispatch.rules import Request, Verdict
 from jaxkern.plan import gemm_skinny_cost
-from jaxkern.plan.gemm_cost import dram_cycles, estimate_cycles
+from jaxkern.plan.gemm_cost import dram_cycles, total_cycles
 from jaxkern.plan.gemm_operands import fold_batch
-from jaxkern.plan.gemm_skinny_sm90 import MAX_COLUMNS, MAX_ROWS, plan_skinny
+from jaxkern.plan.gemm_skinny_sm90 import MAX_COLUMNS, MAX_ROWS, for_skinny, plan_skinny, widens
 from jaxkern.plan.hopper import row_padding
 from jaxkern.plan.plan import Declined
-from jaxkern.plan.problem import GemmProblem
+from jaxkern.plan.problem import FP8_TYPES, GemmProblem
 from jaxkern.plan.target import Target
 
 _VECTOR_SLACK = 1.25  # XLA multiplies a vector by a matrix within about this factor of the time that memory takes.
@@ -21,18 +21,38 @@ def _streams_its_matrix(problem: GemmProblem, cycles: float) -> bool:
     return problem.n > 1 and not is_copied and start <= memory and cycles <= _VECTOR_SLACK * (start + memory)
 
 
+def _check_shape(problem: GemmProblem, target: Target) -> Declined | None:
+    """For a problem that the kernel takes as it is, with its batch folded."""
+    if widens(problem):  # The dense kernel would need a copy of B.
+        return None
+    if problem.m > MAX_ROWS * problem.groups:
+        each = f" for each of {problem.groups} groups" if problem.ragged else ""
+        return Declined(f"takes up to {MAX_ROWS} rows{each}, not {problem.m}")
+    if problem.n > MAX_COLUMNS * target.sm_count:
+        return Declined("has a CTA for each tile, and B is so wide that they would need more than one wave")
+    return None
+
+
 def decide_skinny(problem: GemmProblem, target: Target, request: Request) -> Verdict:
     if declined := check_support(problem, target):
         return declined
-    folded = fold_batch(problem)
-    if folded.m > MAX_ROWS:
-        return Declined(f"takes up to {MAX_ROWS} rows, not {folded.m}")
-    if folded.n > MAX_COLUMNS * target.sm_count:
-        return Declined("has a CTA for each tile, and B is so wide that they would need more than one wave")
-    tile, cycles = gemm_skinny_cost.best_tile(problem, target, invariant=request.batch_invariant)
-    if min(folded.m, folded.n) == 1 and not request.insists_on_kernel and not _streams_its_matrix(folded, cycles):
+    if problem.ragged == "k":
+        return Declined("takes groups of rows, and not of the contraction")
+    if request.batch_invariant and all(dtype in FP8_TYPES for dtype in problem.element_types):
+        return Declined(
+            "batch_invariant leaves fp8 products to the dense kernel, which applies scales in its own order"
+        )
+    copies = for_skinny(problem)
+    folded = fold_batch(copies.problem)
+    if declined := _check_shape(folded, target):
+        return declined
+    tile, cycles = gemm_skinny_cost.best_tile(copies.problem, target, invariant=request.batch_invariant)
+    is_vector = min(folded.m, folded.n) == 1 and not (folded.ragged or folded.has_fp8)
+    if is_vector and not request.insists_on_kernel and not _streams_its_matrix(folded, cycles):
         return Declined("XLA is faster for a matrix times a vector, unless a large B can stream in as it lies")
-    dense = next(iter(dense_tiles(problem, target, request).values()))
-    if estimate_cycles(folded, target, dense) < cycles:
-        return Declined(f"its best is {tile}, but {dense} is estimated faster")
-    return plan_skinny(problem, target, tile)
+    # An fp8 weight under a 16-bit A is never expanded in memory, even where that would save time.
+    if not (widens(problem) and widens(folded)):
+        dense = next(iter(dense_tiles(problem, target, request).values()))
+        if total_cycles(problem, target, dense) < gemm_skinny_cost.copying_cycles(copies) + cycles:
+            return Declined(f"its best is {tile}, but {dense} is estimated faster")
+    return copies.around(plan_skinny(copies.problem, target, tile))

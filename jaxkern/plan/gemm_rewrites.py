@@ -31,6 +31,11 @@ class Rewritten:
             result = result._then(step, **{name: wide, f"{name}_scales": None})
         return result._noted(f"{side} dequantized to {dtype} first", **{f"{side}_block": None})
 
+    def widened(self, name: str, dtype: str) -> "Rewritten":
+        """Converts an fp8 operand's values, which is exact, and leaves its scales to the kernel."""
+        wide = Array(getattr(self.problem, name).shape, dtype, _ITEMSIZES[dtype])
+        return self._then(Dequantize(self._number(name), dtype), **{name: wide})._noted(f"{name} widened by a copy")
+
     def k_major(self, side: str) -> "Rewritten":
         """Puts the contraction on the last axis, unless it is there already."""
         if getattr(self.problem, f"transpose_{side}") == (side == "b"):

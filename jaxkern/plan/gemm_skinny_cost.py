@@ -3,32 +3,41 @@
 Every tile reads B once from DRAM. They differ in how evenly the SMs share that, how often A is read again from the L2,
 and what is left to do after the last byte. The weights began as a least-squares fit to 260 tiles timed on an H200.
 Those of lines, rereading and large clusters were then set by hand, since few tiles that left SMs idle were timed.
+Those of fp8 and groups come from counts of instructions.
 """
 
 import functools
 import itertools
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from jaxkern.plan import hopper
+from jaxkern.plan import gemm_cost, gemm_groups, hopper
 from jaxkern.plan.arithmetic import ceil_div, round_up
 from jaxkern.plan.gemm_cost import dram_cycles, slowest
 from jaxkern.plan.gemm_operands import fold_batch
+from jaxkern.plan.gemm_rewrites import Rewritten
+from jaxkern.plan.gemm_scales import STEP_DEPTH
 from jaxkern.plan.gemm_skinny_sm90 import (
     MAX_COLUMNS,
+    MAX_ROWS,
     PIECE_ROWS,
     SkinnyTile,
-    has_registers_for_two,
+    has_registers,
+    inbox_bytes,
     operands,
     overhang_bytes,
+    product_count,
+    promotes,
+    staged_scales,
     tile_counts,
+    widens,
 )
-from jaxkern.plan.hopper import MMA_ROWS, PANEL_COLUMNS, PANEL_ROW_BYTES
+from jaxkern.plan.hopper import MMA_ROWS, PANEL_ROW_BYTES
 from jaxkern.plan.problem import GemmProblem
 from jaxkern.plan.target import Target
 
 _DEPTHS = (64, 128, 256)
+_HEIGHTS = (8, 16, 24, 32, 48, 64, 80, 96, 128)  # For rows that one tile cannot be cut to fit.
 _MAX_PARTS = 8  # The largest cluster that every Hopper card takes.
 _MIN_STAGES, _MAX_STAGES = 3, 16
 _ROOM_FOR_BARRIERS = 512
@@ -43,6 +52,9 @@ class Weights:
     l2_line: float = 1.3
     dram_line: float = 1.2  # More, for the first CTA to read it.
     shared_line: float = 0.7
+    # A warpgroup's own work on a block of k: widening B, for each 128 bytes, and promoting, for each row and factor.
+    widened_line: float = 2.8
+    promoted_row: float = 0.55
     # Latencies that a step may not be able to hide.
     step: float = 150.0
     load_latency: float = 1400.0
@@ -64,6 +76,7 @@ class Weights:
     # The whole launch, and each CTA that has to wait for another to leave its SM.
     start: float = 3200.0
     restart: float = 2400.0
+    group_search: float = 900.0  # More, in both.
 
 
 WEIGHTS = Weights()
@@ -87,6 +100,26 @@ def _even_sizes(extent: int, step: int, largest: int) -> list[int]:
     return sorted({round_up(ceil_div(extent, count), step) for count in counts})
 
 
+def _readers(problem: GemmProblem, rows: int) -> float:
+    """The tiles of rows that read a matrix of B. Groups are seldom even, so their sizes are taken to be geometric."""
+    if problem.groups == 1:
+        return ceil_div(problem.m, rows)
+    goes_on = max(0.0, 1 - gemm_groups.occupied_groups(problem) / problem.m)
+    return 1 / (1 - goes_on**rows)
+
+
+def _busy_tiles(problem: GemmProblem, tile: SkinnyTile) -> int:
+    matrices, _, column_tiles = tile_counts(problem, tile)
+    return matrices * round(gemm_groups.occupied_groups(problem) * _readers(problem, tile.rows)) * column_tiles
+
+
+def _heights(problem: GemmProblem) -> set[int]:
+    if problem.ragged or problem.m > MAX_ROWS:
+        least = min(problem.m // problem.groups, MMA_ROWS // 2)
+        return {min(height, round_up(problem.m, PIECE_ROWS)) for height in _HEIGHTS if height >= least}
+    return {round_up(ceil_div(problem.m, count), PIECE_ROWS) for count in (1, 2, 4)}
+
+
 def candidate_tiles(
     problem: GemmProblem, target: Target, *, invariant: bool = False
 ) -> Iterator[tuple[SkinnyTile, int]]:
@@ -94,59 +127,87 @@ def candidate_tiles(
 
     An `invariant` tile issues the very products that the dense kernel does: all of k in order, and no further zeros.
     """
-    heights = {round_up(ceil_div(problem.m, count), PIECE_ROWS) for count in (1, 2, 4)}
-    widths = _even_sizes(problem.n, 8 if problem.transpose_b else PANEL_COLUMNS, MAX_COLUMNS)
-    depths = [depth for depth in _DEPTHS if not invariant or round_up(problem.k, PANEL_COLUMNS) % depth == 0]
-    for rows, columns, depth in itertools.product(sorted(heights, reverse=True), widths, depths):
+    panel = PANEL_ROW_BYTES // problem.b.itemsize
+    widths = _even_sizes(problem.n, 8 if problem.transpose_b else panel, MAX_COLUMNS)
+    depths = [each for each in _DEPTHS if each >= panel and not (invariant and round_up(problem.k, panel) % each)]
+    for rows, columns, depth in itertools.product(sorted(_heights(problem), reverse=True), widths, depths):
         whole, steps = SkinnyTile(rows, columns, depth, stages=1), ceil_div(problem.k, depth)
-        tiles = math.prod(tile_counts(problem, whole))
-        a_bytes, b_bytes = (operand.bytes for operand in operands(problem, whole))
+        if not has_registers(problem, whole):
+            continue
+        tiles, (a, b) = _busy_tiles(problem, whole), operands(problem, whole)
+        b_bytes = product_count(problem) * b.bytes
+        stage_bytes = a.bytes + b_bytes + sum(scales.stage_bytes for scales in staged_scales(problem, whole))
         spare = overhang_bytes(problem, whole) + _ROOM_FOR_BARRIERS
         for parts in range(1, 2 if invariant else max(1, min(_MAX_PARTS, steps, 2 * target.sm_count // tiles)) + 1):
             tile, own_steps = replace(whole, parts=parts), ceil_div(steps, parts)
-            shares_sms = tiles > cluster_slots(target, parts) and has_registers_for_two(tile)
+            shares_sms = tiles > cluster_slots(target, parts) and has_registers(problem, tile, 2)
             for residents in range(1, 2 + shares_sms):
-                fitting = (hopper.shared_limit(target, residents) - tile.inbox_bytes - spare) // (a_bytes + b_bytes)
+                fitting = (hopper.shared_limit(target, residents) - inbox_bytes(problem, tile) - spare) // stage_bytes
                 if fitting >= min(_MIN_STAGES, own_steps):
                     useful = max(_MIN_STAGES, _USEFUL_RING_BYTES // (residents * b_bytes))
                     yield replace(tile, stages=min(fitting, useful, own_steps, _MAX_STAGES)), residents
+
+
+def _consumer_cycles(problem: GemmProblem, tile: SkinnyTile, together: int, weights: Weights) -> tuple[float, ...]:
+    """Of one step: the time of its products, the time that they hold up an SM, and the lines that they read."""
+    count, groups = product_count(problem), tile.consumers * together
+    b_lines, a_lines = (tile.depth * array.itemsize / PANEL_ROW_BYTES for array in (problem.b, problem.a))
+    passes = 2 if widens(problem) and problem.transpose_b else 1  # Loads of two bytes use half of the banks.
+    read_lines = count * tile.consumers * (MMA_ROWS * b_lines * passes + tile.rows * a_lines)
+    tensor = count * hopper.mma_cycles(tile.consumers * MMA_ROWS, tile.rows, tile.depth) * problem.a.itemsize / 2
+    products = max(tensor, weights.shared_line * read_lines)
+    if not problem.has_fp8:
+        return products, products + count * weights.step / groups, read_lines
+
+    blocks = count * tile.depth // STEP_DEPTH
+    widening = weights.widened_line * MMA_ROWS * widens(problem) / (2 if problem.a.dtype == "float16" else 1)
+    promotion = weights.promoted_row * tile.rows * promotes(problem) * (2 if problem.a_scales else 1)
+    arithmetic = blocks * tile.consumers * (widening + promotion)
+    # A warpgroup does one thing at a time, so only others can fill the unit that it leaves idle.
+    in_turn = (products + arithmetic + blocks * tile.consumers * weights.step) / groups
+    return products + arithmetic, slowest(products, arithmetic, in_turn), read_lines
 
 
 def estimate_cycles(
     problem: GemmProblem, target: Target, tile: SkinnyTile, residents: int = 1, weights: Weights = WEIGHTS
 ) -> float:
     a, b = operands(problem, tile)
+    count = product_count(problem)
+    stage_bytes = a.bytes + count * b.bytes
     steps = ceil_div(problem.k, tile.depth * tile.parts)
-    turns = ceil_div(math.prod(tile_counts(problem, tile)), max(1, cluster_slots(target, tile.parts)))
+    turns = ceil_div(_busy_tiles(problem, tile), max(1, cluster_slots(target, tile.parts)))
     together = min(residents, turns)
+    readers = _readers(problem, tile.rows)
 
-    lines = (a.bytes + b.bytes) / PANEL_ROW_BYTES
-    read_lines = tile.consumers * (MMA_ROWS + tile.rows) * tile.depth / PANEL_COLUMNS
-    products = max(
-        hopper.mma_cycles(tile.consumers * MMA_ROWS, tile.rows, tile.depth), weights.shared_line * read_lines
-    )
+    lines = stage_bytes / PANEL_ROW_BYTES
+    products, consumers, read_lines = _consumer_cycles(problem, tile, together, weights)
     step = slowest(
-        weights.l2_line * lines + weights.dram_line * b.bytes / PANEL_ROW_BYTES / ceil_div(problem.m, tile.rows),
-        products + weights.step / (tile.consumers * together),
+        weights.l2_line * lines + weights.dram_line * count * b.bytes / PANEL_ROW_BYTES / readers,
+        consumers,
         weights.shared_line * (lines + read_lines),
         (weights.load_latency + products) / (tile.stages * together) * (steps > tile.stages),
     )
-    tail = tile.pieces * (weights.piece + weights.activation_of_a_piece * (problem.activation is not None))
+    tail = tile.pieces * (count * weights.piece + weights.activation_of_a_piece * (problem.activation is not None))
     if tile.parts > 1:
-        sent_lines = tile.rows * tile.columns * 4 / PANEL_ROW_BYTES * (tile.parts - 1) / tile.parts
+        sent_lines = count * tile.rows * tile.columns * 4 / PANEL_ROW_BYTES * (tile.parts - 1) / tile.parts
         tail += weights.exchange + weights.sent_line * sent_lines * together
 
-    restarts = (ceil_div(turns, residents) - 1) * (weights.restart + tail) / residents
+    search = weights.group_search * bool(problem.ragged)
+    restarts = (ceil_div(turns, residents) - 1) * (weights.restart + search + tail) / residents
     run_bytes = (tile.depth if b.k_major else tile.columns) * problem.b.itemsize
     dram = weights.dram_share * dram_cycles(problem) * (1 + weights.bytes_per_run / run_bytes)
-    dram *= 1 + weights.rereading * (problem.m > tile.rows) + weights.large_clusters * (tile.parts > 2)
-    dram *= 1 + weights.overfilling * max(0, together * tile.stages * (a.bytes + b.bytes) / _USEFUL_RING_BYTES - 1)
-    return weights.start + slowest(turns * steps * step, dram) + restarts + products + tail
+    dram *= 1 + weights.rereading * min(1, readers - 1) + weights.large_clusters * (tile.parts > 2)
+    dram *= 1 + weights.overfilling * max(0, together * tile.stages * stage_bytes / _USEFUL_RING_BYTES - 1)
+    return weights.start + search + slowest(turns * steps * step, dram) + restarts + products + tail
+
+
+def copying_cycles(copies: Rewritten) -> float:
+    return len(copies.rewrites) * hopper.LAUNCH_CYCLES + gemm_cost.WEIGHTS.kilobyte_of_dram * copies.moved_bytes / 1024
 
 
 @functools.lru_cache(maxsize=1024)
 def best_tile(problem: GemmProblem, target: Target, *, invariant: bool = False) -> tuple[SkinnyTile, float]:
-    """With its estimate."""
+    """With its estimate, for a problem that the kernel takes as it is."""
     problem = fold_batch(problem)
     candidates = candidate_tiles(problem, target, invariant=invariant)
     estimates = ((tile, estimate_cycles(problem, target, tile, residents)) for tile, residents in candidates)

@@ -5,8 +5,8 @@
 // A reduce-scatter. A piece is 8 columns of a warp's Fragment, and the CTAs own the pieces in turn. Each thread sends
 // its four values of a piece to its twin in the owner, which adds them in the order of the ranks. So a warp waits only
 // for its own twins, and a CTA may exit once its warps have received: nothing else is ever sent to it.
-// A lone CTA keeps all its pieces in registers.
-template <class Layout, int CTAS, int COLUMNS>
+// A lone CTA keeps all its pieces in registers. SUMS separate sums share one exchange.
+template <class Layout, int CTAS, int COLUMNS, int SUMS>
 class ClusterSum {
   static constexpr u32 PIECES = Fragment<COLUMNS>::PAIRS;
   static constexpr u32 PIECE_BYTES = WARP_THREADS * sizeof(float4);
@@ -14,6 +14,7 @@ class ClusterSum {
  public:
   static constexpr int SLOTS = (PIECES + CTAS - 1) / CTAS;
   static constexpr int VALUES = 4;
+  using Totals = float[SLOTS][VALUES];
 
   static DEVICE void init() {
     if constexpr (CTAS > 1) {
@@ -35,11 +36,14 @@ class ClusterSum {
   DEVICE u32 piece(u32 slot) const { return slot * CTAS + (rank_ + CTAS - warp_ % CTAS) % CTAS; }
   DEVICE bool is_filled(u32 slot) const { return (slot + 1) * CTAS <= PIECES || piece(slot) < PIECES; }
 
-  DEVICE void reduce(const Fragment<COLUMNS>& own, float (&totals)[SLOTS][VALUES]) const {
+  DEVICE void reduce(const Fragment<COLUMNS> (&own)[SUMS], Totals (&totals)[SUMS]) const {
     if constexpr (CTAS > 1) exchange(own);
     UNROLL for (int slot = 0; slot < SLOTS; ++slot) {
-      const float4 sum = CTAS > 1 ? add_received(slot) : values_of(own, slot);
-      totals[slot][0] = sum.x, totals[slot][1] = sum.y, totals[slot][2] = sum.z, totals[slot][3] = sum.w;
+      UNROLL for (int which = 0; which < SUMS; ++which) {
+        const float4 sum = CTAS > 1 ? add_received(which, slot) : values_of(own[which], slot);
+        float* total = totals[which][slot];
+        total[0] = sum.x, total[1] = sum.y, total[2] = sum.z, total[3] = sum.w;
+      }
     }
   }
 
@@ -51,16 +55,19 @@ class ClusterSum {
     return {first[0], first[1], first[2], first[3]};
   }
 
-  DEVICE u32 place(u32 slot, u32 sender) const {
-    return arena(Layout::data) + ((warp_ * SLOTS + slot) * CTAS + sender) * PIECE_BYTES + lane_index() * sizeof(float4);
+  DEVICE u32 place(int which, u32 slot, u32 sender) const {
+    const u32 piece = ((warp_ * SUMS + which) * SLOTS + slot) * CTAS + sender;
+    return arena(Layout::data) + piece * PIECE_BYTES + lane_index() * sizeof(float4);
   }
 
-  DEVICE void exchange(const Fragment<COLUMNS>& own) const {
+  DEVICE void exchange(const Fragment<COLUMNS> (&own)[SUMS]) const {
     const Barrier arrived = barrier(warp_);
-    if (elect_one()) arrived.arrive_expecting((SLOTS - !is_filled(SLOTS - 1)) * (CTAS - 1) * PIECE_BYTES);
+    if (elect_one()) arrived.arrive_expecting((SLOTS - !is_filled(SLOTS - 1)) * (CTAS - 1) * SUMS * PIECE_BYTES);
     __syncwarp();
     UNROLL for (u32 index = 0; index < PIECES; ++index) {
-      send(place(index / CTAS, rank_), values_of(own, index), (index + warp_) % CTAS, arrived);
+      UNROLL for (int which = 0; which < SUMS; ++which) {
+        send(place(which, index / CTAS, rank_), values_of(own[which], index), (index + warp_) % CTAS, arrived);
+      }
     }
     asm volatile(
         "{.reg .pred done; POLL: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%0], 0;"
@@ -81,10 +88,10 @@ class ClusterSum {
         : "memory");
   }
 
-  DEVICE float4 add_received(u32 slot) const {
-    float4 sum = shared_object<float4>(place(slot, 0));
+  DEVICE float4 add_received(int which, u32 slot) const {
+    float4 sum = shared_object<float4>(place(which, slot, 0));
     UNROLL for (u32 sender = 1; sender < CTAS; ++sender) {
-      const float4 part = shared_object<float4>(place(slot, sender));
+      const float4 part = shared_object<float4>(place(which, slot, sender));
       sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
     }
     return sum;

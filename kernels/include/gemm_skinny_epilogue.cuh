@@ -13,20 +13,22 @@ class SkinnyEpilogue {
   using Residual = typename Plan::Residual;
   static constexpr int RUN = Sum::VALUES, LANES_TO_A_ROW = WARP_ROWS / RUN, PIECE_ROWS = WARP_THREADS / LANES_TO_A_ROW;
   // Pieces are finished a few at a time, so that their loads and shuffles overlap and yet fit in registers.
-  static constexpr int ROUND = Plan::n % RUN == 0 ? 4 : 1;
+  static constexpr int ROUND = Plan::n % RUN == 0 ? 4 / Plan::products : 1;
+  static constexpr bool GATED = Plan::products > 1;
 
  public:
   struct Arrays {
-    T *out, *preactivation;
+    T *out, *preactivation, *gate_preactivation;
     const typename Bias::Element* bias;
     const typename Residual::Element* residual;
   };
 
   // Ahead of the main loop, so that `finish` never waits for DRAM.
-  DEVICE SkinnyEpilogue(Arrays arrays, Sum sum, Origin tile, u32 warp)
+  DEVICE SkinnyEpilogue(Arrays arrays, Sum sum, Origin tile, u32 end_row, u32 warp)
       : arrays_(arrays),
         sum_(sum),
         origin_{tile.batch, tile.row, tile.column + warp * WARP_ROWS},
+        end_row_(end_row),
         live_columns_(min(Plan::tile_columns, int(Plan::n - tile.column)) - int(warp * WARP_ROWS)) {
     static_assert(Bias::row_stride == 0);
     if constexpr (Bias::present) {
@@ -40,19 +42,27 @@ class SkinnyEpilogue {
 
   DEVICE bool is_outside() const { return live_columns_ <= 0; }
 
+  // The gate's totals follow those of B.
   template <int FIRST = 0>
-  DEVICE void finish(const float (&totals)[Sum::SLOTS][RUN]) const {
+  DEVICE void finish(const typename Sum::Totals (&totals)[Plan::products]) const {
     constexpr int COUNT = Sum::SLOTS - FIRST < ROUND ? Sum::SLOTS - FIRST : ROUND;
-    float x[COUNT][RUN];
+    float x[COUNT][RUN], gate[COUNT][RUN];
     UNROLL for (int i = 0; i < COUNT; ++i) {
-      Plan::Transpose::apply(totals[FIRST + i], x[i]);
+      Plan::Transpose::apply(totals[0][FIRST + i], x[i]);
+      if constexpr (GATED) Plan::Transpose::apply(totals[1][FIRST + i], gate[i]);
       if constexpr (Bias::present) add(x[i], bias_[0], bias_[1]);
     }
     if constexpr (Plan::returns_preactivation) {
-      UNROLL for (int i = 0; i < COUNT; ++i) store(arrays_.preactivation, FIRST + i, x[i]);
+      UNROLL for (int i = 0; i < COUNT; ++i) {
+        store(arrays_.preactivation, FIRST + i, x[i]);
+        if constexpr (GATED) store(arrays_.gate_preactivation, FIRST + i, gate[i]);
+      }
     }
     UNROLL for (int i = 0; i < COUNT; ++i) {
-      UNROLL for (int column = 0; column < RUN; ++column) x[i][column] = Plan::Activation::of(x[i][column]);
+      UNROLL for (int column = 0; column < RUN; ++column) {
+        float& value = x[i][column];
+        value = GATED ? Plan::Activation::of(gate[i][column]) * value : Plan::Activation::of(value);
+      }
       if constexpr (Residual::present) add(x[i], residual(FIRST + i).pair(0), residual(FIRST + i).pair(2));
     }
     UNROLL for (int i = 0; i < COUNT; ++i) store(arrays_.out, FIRST + i, x[i]);
@@ -76,7 +86,7 @@ class SkinnyEpilogue {
 
   DEVICE void store(T* array, int slot, const float (&x)[RUN]) const {
     const Origin at = own_origin(slot);
-    const int live = sum_.is_filled(slot) && at.row < Plan::m ? live_columns_ - own_column() : 0;
+    const int live = sum_.is_filled(slot) && at.row < end_row_ ? live_columns_ - own_column() : 0;
     T* first = array + (i64(at.batch) * Plan::m + at.row) * Plan::n + at.column;
     if constexpr (Plan::n % RUN != 0) {
       UNROLL for (int column = 0; column < RUN; ++column) {
@@ -92,6 +102,7 @@ class SkinnyEpilogue {
   Arrays arrays_;
   Sum sum_;
   Origin origin_;
+  u32 end_row_;
   int live_columns_;
   float2 bias_[2];
 };

@@ -72,6 +72,11 @@ def scaled(problem, a_block=(1, 128), b_block=(128, 128), dtypes=("float8_e4m3fn
     return problem
 
 
+def with_fp8_weight(problem, block=(128, 128), dtype="float8_e4m3fn"):
+    """Leaves A as it is."""
+    return scaled(problem, None, block, (problem.a.dtype, dtype))
+
+
 def attention(
     queries,
     keys,
