@@ -27,7 +27,7 @@ def run_suites(names: Sequence[str], path: Path) -> bool:
         for row in SUITES[name].rows():
             run["rows"].append(row)
             results.save(path, name, run)
-            say(f"  {report.progress_line(row)}")
+            say(f"  {report.progress_line(row, run['card'])}")
         say(f"{name} took {time.perf_counter() - suite_start:.0f} s")
     print(f"\n{report.summary(runs)}\n\nWrote {path}")
     return not any("failure" in row for run in runs.values() for row in run["rows"])

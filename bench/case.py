@@ -19,6 +19,9 @@ from bench.timing import Clock, Contender, Timing, compare, input_set_count
 TOLERANCE = 0.02
 SAMPLED_ROWS = 48
 
+# What is not timed is not worth autotuning.
+_UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+
 Arrays: TypeAlias = jax.Array | tuple[jax.Array, ...]
 
 
@@ -37,6 +40,8 @@ class Case:
         other_references: Likewise, for each contender that computes another function than the subject does.
         torch_arguments: From the tensors, what the PyTorch contenders are called with. It is not timed.
         torch_result: Brings a tensor that one of them returns to the subject's layout. It is not timed either.
+        tolerances: For each contender that rounds to fp8, what it gets in place of `TOLERANCE`.
+        moved_bytes: Where memory is the limit, the least that the subject must read and write.
     """
 
     name: str
@@ -49,6 +54,8 @@ class Case:
     other_references: Mapping[str, Callable[..., Arrays]] = field(default_factory=dict)
     torch_arguments: Callable[..., Sequence[Any]] = lambda *tensors: tensors
     torch_result: Callable[[Any], Any] = lambda tensor: tensor
+    tolerances: Mapping[str, float] = field(default_factory=dict)
+    moved_bytes: int | None = None
 
 
 def sampled_rows(length: int) -> NDArray[np.int32]:
@@ -70,13 +77,16 @@ def worst_error(actual: Arrays, expected: Arrays) -> float:
 
 
 def measure(cases: Sequence[Case], clock: Clock | None = None, *, sustained: bool, **rounds: Any) -> Iterator[Row]:
-    """A row for each case. One that fails says why, and costs the others nothing. The keywords are `compare`'s."""
+    """A row for each case. The keywords are `compare`'s.
+
+    A case that fails says why, and costs the others nothing. If only a peer failed, it has the times of the rest too.
+    """
     race = functools.partial(compare, clock=clock, sustained=sustained, **rounds)
     # Leaving the pool waits for it, which keeps XLA's autotuner off the card while anything is timed.
     with ThreadPoolExecutor() as pool:
 
         @functools.cache  # Cases may have programs in common.
-        def start(function: Callable[..., Any], *types: Any, **flags: bool) -> Future[jax.stages.Compiled]:
+        def start(function: Callable[..., Any], *types: Any, **flags: int) -> Future[jax.stages.Compiled]:
             return pool.submit(lambda: jax.jit(function).lower(*types).compile(flags or None))
 
         programs = [_Programs(case, start) for case in cases]
@@ -96,47 +106,69 @@ class _Programs:
         inputs = jax.eval_shape(case.make_inputs, key)
         self.input_bytes: int = sum(math.prod(x.shape) * x.dtype.itemsize for x in inputs)
         self.contenders = {name: start(function, *inputs) for name, function in case.jax_contenders.items()}
-        self.make_inputs = start(case.make_inputs, key)
-        # The reference is not timed, so it is not worth autotuning Triton kernels for it.
+        self.make_inputs = start(case.make_inputs, key, **_UNTUNED)
         self.references = {
-            name: start(case.other_references.get(name, case.reference), *inputs, xla_gpu_enable_triton_gemm=False)
+            name: start(case.other_references.get(name, case.reference), *inputs, **_UNTUNED)
             for name in (*case.jax_contenders, *case.torch_contenders)
         }
 
 
 def _measure_one(case: Case, programs: _Programs, race: Callable[..., Mapping[str, Timing]]) -> Row:
     make_inputs = programs.make_inputs.result()
-    seeds = range(input_set_count(programs.input_bytes))
+    # Inputs that only a peer reads push nothing out of the L2 while the subject runs.
+    seeds = range(input_set_count(min(programs.input_bytes, case.moved_bytes or programs.input_bytes)))
     input_sets = jax.block_until_ready([make_inputs(jax.random.key(seed)) for seed in seeds])
-    contenders = {name: Contender(program.result(), input_sets) for name, program in programs.contenders.items()}
-    for name, function in case.torch_contenders.items():
-        contenders[name] = _torch_contender(function, case.torch_arguments, input_sets)
-
     sample = jax.jit(case.sample)
-    errors = {}
-    for name, contender in contenders.items():
+
+    def checked(name: str) -> tuple[Contender, float]:
+        if name in case.torch_contenders:
+            contender = _torch_contender(case.torch_contenders[name], case.torch_arguments, input_sets)
+        else:
+            contender = Contender(programs.contenders[name].result(), input_sets)
         expected = programs.references[name].result()(*input_sets[0])
-        errors[name] = worst_error(sample(_result(contender, case.torch_result), *input_sets[0]), expected)
-    if wrong := {name: error for name, error in errors.items() if not error <= TOLERANCE}:
-        raise ArithmeticError(f"errors over {TOLERANCE} against float32: {wrong}")
+        error = worst_error(sample(_result(contender, case.torch_result), *input_sets[0]), expected)
+        if not error <= (tolerance := case.tolerances.get(name, TOLERANCE)):
+            raise ArithmeticError(f"{name!r} errs by {error:.3g} against float32, which is over {tolerance}")
+        return contender, error
+
+    subject, *peers = programs.references
+    contenders, errors, failures = {}, {}, []
+    contenders[subject], errors[subject] = checked(subject)
+    for peer in peers:
+        try:
+            contenders[peer], errors[peer] = checked(peer)
+        except Exception as error:
+            failures.append(f"without {peer!r}: {type(error).__name__}: {error}")
 
     timings = race(contenders)
-    return Row(
+    row = Row(
         name=case.name,
         flops=case.flops,
         errors={name: round(error, 5) for name, error in errors.items()},
         busy_us={name: round(timing.busy * 1e6, 2) for name, timing in timings.items()},
         sustained_us={name: round(timing.sustained * 1e6, 2) for name, timing in timings.items() if timing.sustained},
     )
+    if case.moved_bytes:
+        row["moved_bytes"] = case.moved_bytes
+    if failures:
+        row["failure"] = "\n".join(failures)
+    return row
 
 
 def _torch_contender(
     function: Callable[..., Any], arguments: Callable[..., Sequence[Any]], input_sets: Sequence[Sequence[jax.Array]]
 ) -> Contender:
     torch = importlib.import_module("torch")
-    tensor_sets = [[torch.from_dlpack(x) for x in inputs] for inputs in input_sets]
+    tensor_sets = [[_tensor(torch, x) for x in inputs] for inputs in input_sets]
     synchronize = torch.cuda.synchronize if tensor_sets[0][0].is_cuda else torch.cpu.synchronize
     return Contender(function, [arguments(*tensors) for tensors in tensor_sets], wait=lambda _: synchronize())
+
+
+def _tensor(torch: Any, array: jax.Array) -> Any:
+    """Not every release of PyTorch takes fp8 through DLPack, so that goes as a copy of its bytes."""
+    if not array.dtype.name.startswith("float8"):
+        return torch.from_dlpack(array)
+    return torch.from_dlpack(array.view(np.uint8).block_until_ready()).view(getattr(torch, array.dtype.name))
 
 
 def _result(contender: Contender, torch_result: Callable[[Any], Any]) -> Any:

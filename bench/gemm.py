@@ -61,7 +61,12 @@ class Gemm:
         return tuple(x.astype(self.dtype) for x in (a, b * self.k**-0.5, *rest))
 
     def ours(
-        self, a: jax.Array, b: jax.Array, bias: jax.Array | None = None, residual: jax.Array | None = None
+        self,
+        a: jax.Array,
+        b: jax.Array,
+        bias: jax.Array | None = None,
+        residual: jax.Array | None = None,
+        **options: Any,
     ) -> jax.Array:
         return jaxkern.gemm(
             a,
@@ -72,6 +77,7 @@ class Gemm:
             activation="gelu" if self.epilogue == "bias + gelu" else None,
             residual=residual,
             implementation=self.implementation,
+            **options,
         )
 
     def xla(self, a: jax.Array, b: jax.Array, *extras: jax.Array) -> jax.Array:

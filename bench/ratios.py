@@ -18,9 +18,9 @@ def measurements(row: Row) -> Iterator[tuple[str, Mapping[str, float]]]:
 
 
 def ratios(rows: Sequence[Row]) -> dict[str, dict[str, float]]:
-    """By kind of time, then by case."""
+    """By kind of time, then by case. A case that lost a peer has none, since that may have been the best."""
     table: dict[str, dict[str, float]] = {}
     for row in rows:
-        for kind, times in measurements(row):
+        for kind, times in () if "failure" in row else measurements(row):
             table.setdefault(kind, {})[row["name"]] = ratio(times)
     return table

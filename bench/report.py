@@ -1,7 +1,7 @@
 """Fills the performance page from the results.
 
 The page has a pair of lines `<!-- begin NAME -->` and `<!-- end NAME -->` for each suite, and one for "summary".
-What lies between them is generated; everything else is left alone.
+What lies between them is generated, or says that the suite has no results; everything else is left alone.
 """
 
 import re
@@ -16,6 +16,9 @@ from bench.suites import SUITES
 
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 
+# In TB/s, from the data sheets.
+NOMINAL_BANDWIDTHS = {"NVIDIA H100 80GB HBM3": 3.35, "NVIDIA H200": 4.8}
+
 _SECTION = re.compile(r"(?P<begin><!-- begin (?P<name>\S+) -->\n).*?(?P<end><!-- end (?P=name) -->)", re.DOTALL)
 
 
@@ -26,9 +29,10 @@ def render(page: Path, runs: Mapping[str, Run]) -> dict[Path, str]:
         raise ValueError(f"{page} needs '<!-- begin NAME -->' and '<!-- end NAME -->' lines for {', '.join(missing)}")
 
     files = {}
-    sections = {"summary": summary(runs)}
+    sections = {suite: f"Not measured: run `python -m bench {suite}`." for suite in SUITES}
+    sections["summary"] = summary(runs)
     for suite, run in runs.items():
-        blocks = [_setting(run), *tables(run["rows"], pairwise=_is_pairwise(suite))]
+        blocks = [_setting(run), *tables(run["rows"], run["card"], pairwise=_is_pairwise(suite))]
         if not _is_pairwise(suite) and (by_kind := ratios(run["rows"])):
             chart = f"charts/{suite}.svg"
             subject, *peers = _contenders(run["rows"])
@@ -65,50 +69,61 @@ def summary(runs: Mapping[str, Run]) -> str:
     return _table(["Suite", "Time", "Cases", "Geometric mean", "Worst ratio", "Worst case"], lines) if lines else ""
 
 
-def tables(rows: Sequence[Row], *, pairwise: bool = False) -> list[str]:
+def tables(rows: Sequence[Row], card: str, *, pairwise: bool = False) -> list[str]:
     """A block of Markdown for each sort of row that there is."""
     blocks = []
-    comparisons = [row for row in rows if "busy_us" in row]
+    comparisons = [row for row in rows if "busy_us" in row and "failure" not in row]
     if comparisons and pairwise:
         header = ["Case", "Peer", "jaxkern (us)", "Peer (us)", "jaxkern (TFLOP/s)", "Ratio"]
-        blocks.append(_table(header, map(_pair_cells, comparisons)))
+        blocks.append(_table(header, (_pair_cells(row, card) for row in comparisons)))
     elif comparisons:
         contenders = _contenders(comparisons)
-        header = ["Case", *(f"{name} (us)" for name in contenders), f"{contenders[0]} (TFLOP/s)", "Ratio"]
-        blocks.append(_table(header, (_comparison_cells(row, contenders) for row in comparisons)))
+        unit = "TB/s" if "moved_bytes" in comparisons[0] else "TFLOP/s"
+        header = ["Case", *(f"{name} (us)" for name in contenders), f"{contenders[0]} ({unit})", "Ratio"]
+        blocks.append(_table(header, (_comparison_cells(row, contenders, card) for row in comparisons)))
     if figures := [row for row in rows if "value" in row]:
         blocks.append(_table(["Figure", "Measured"], ([row["name"], _figure(row)] for row in figures)))
     blocks += [f"**Failed:** {row['name']}: `{row['failure'].splitlines()[0]}`" for row in rows if "failure" in row]
     return blocks
 
 
-def progress_line(row: Row) -> str:
+def progress_line(row: Row, card: str) -> str:
     """One row, for the terminal."""
-    if "failure" in row:
-        return f"{row['name']}: FAILED, {row['failure']}"
     if "value" in row:
         return f"{row['name']}: {_figure(row)}"
-    parts = [
-        f"{kind} {ratio(times):.3f} ({', '.join(f'{name} {us:.1f}' for name, us in times.items())} us)"
-        for kind, times in measurements(row)
-    ]
+    parts = []
+    for kind, times in measurements(row):
+        score = f" {ratio(times):.3f}" if len(times) > 1 else ""
+        parts.append(f"{kind}{score} ({', '.join(f'{name} {us:.1f}' for name, us in times.items())} us)")
+    if "moved_bytes" in row:
+        parts.append(f"TB/s {_rate(row, next(iter(row['busy_us'].values())), card)}")
+    if "failure" in row:
+        parts.append(f"FAILED, {row['failure']}")
     return f"{row['name']}: {'; '.join(parts)}"
 
 
-def _comparison_cells(row: Row, contenders: Sequence[str]) -> list[str]:
+def _comparison_cells(row: Row, contenders: Sequence[str], card: str) -> list[str]:
     """Each cell reads "busy / sustained", or "busy" alone."""
     kinds = [times for _, times in measurements(row)]
     return [
         row["name"],
         *(" / ".join(f"{times[name]:.1f}" for times in kinds if name in times) for name in contenders),
-        " / ".join(f"{row['flops'] / times[contenders[0]] / 1e6:.0f}" for times in kinds),
+        " / ".join(_rate(row, times[contenders[0]], card) for times in kinds),
         " / ".join(f"{ratio(times):.3f}" for times in kinds),
     ]
 
 
-def _pair_cells(row: Row) -> list[str]:
+def _rate(row: Row, microseconds: float, card: str) -> str:
+    """TFLOP/s; or, where memory is the limit, TB/s and their share of the card's nominal bandwidth."""
+    if "moved_bytes" not in row:
+        return f"{row['flops'] / microseconds / 1e6:.0f}"
+    rate = row["moved_bytes"] / microseconds / 1e6
+    return f"{rate:.2f} ({rate / NOMINAL_BANDWIDTHS[card]:.0%})" if card in NOMINAL_BANDWIDTHS else f"{rate:.2f}"
+
+
+def _pair_cells(row: Row, card: str) -> list[str]:
     subject, peer = row["busy_us"]
-    name, *figures = _comparison_cells(row, [subject, peer])
+    name, *figures = _comparison_cells(row, [subject, peer], card)
     return [name, peer, *figures]
 
 

@@ -30,6 +30,7 @@ class Row(TypedDict, total=False):
     name: Required[str]
 
     flops: float
+    moved_bytes: int  # Only where memory is the limit.
     errors: dict[str, float]
     busy_us: dict[str, float]
     sustained_us: dict[str, float]  # Empty where calls are too short.
@@ -37,7 +38,7 @@ class Row(TypedDict, total=False):
     value: float
     unit: str
 
-    failure: str
+    failure: str  # Beside times, it is that of a peer.
 
 
 class Run(TypedDict):

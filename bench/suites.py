@@ -7,9 +7,12 @@ from typing import Any
 from bench import (
     attention,
     flex,
+    fp8,
+    gated,
     gemm,
     masks,
     memory,
+    ragged,
     schedules,
     serving,
     short_tiles,
@@ -57,6 +60,29 @@ SUITES = {
         (serving.invariant_case(skinny.xla_case(x)) for x in skinny.SHAPES),
         sustained=False,
     ),
+    "ragged": comparison("ragged products against CUTLASS", (x.case() for x in ragged.FORWARD), sustained=True),
+    "ragged-training": comparison(
+        "ragged products and their gradients against CUTLASS", (x.case() for x in ragged.TRAINING), sustained=True
+    ),
+    "ragged-xla": comparison(
+        "ragged products against jax.lax.ragged_dot", (x.xla_case() for x in ragged.FORWARD), sustained=False
+    ),
+    "ragged-decoding": comparison(
+        "few rows for each expert, against the bandwidth", (x.decoding_case() for x in ragged.DECODING), sustained=False
+    ),
+    "ragged-models": comparison("experts of public models", (x.case() for x in ragged.MODELS), sustained=False),
+    "ragged-models-training": comparison(
+        "experts of public models and their gradients", (x.case() for x in ragged.MODELS_TRAINING), sustained=False
+    ),
+    "swiglu": comparison("gated products against XLA", (shape.case() for shape in gated.SHAPES), sustained=True),
+    "fp8": comparison("block-scaled fp8 against cuBLAS", map(fp8.product_case, fp8.PRODUCTS), sustained=True),
+    "fp8-weights": comparison(
+        "few bf16 rows times fp8 weights, against XLA and bf16", map(fp8.weight_case, skinny.SHAPES), sustained=False
+    ),
+    "fp8-training": comparison(
+        "a layer and its gradients, fp8_block against bf16", map(fp8.layer_case, fp8.LAYERS), sustained=True
+    ),
+    "quantize": comparison("quantizing, against the bandwidth", map(fp8.quantize_case, fp8.BLOCKS), sustained=False),
     "attention": comparison(
         "forward attention against cuDNN", (shape.case() for shape in attention.FORWARD), sustained=True
     ),

@@ -1,6 +1,17 @@
-"""A simulated card, whose clock the tests control."""
+"""Simulated cards, whose clocks the tests control."""
 
 from bench.timing import Clock, Contender, compare
+
+
+class SteadyClock(Clock):
+    """Runs the real calls and says that each burst took 100 us, which is too short to sustain."""
+
+    def sleep(self, seconds):
+        pass
+
+    def kernel_seconds(self, work):
+        work()
+        return 100e-6
 
 
 class FakeCard(Clock):

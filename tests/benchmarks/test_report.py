@@ -69,6 +69,24 @@ def test_a_pairwise_suite_names_each_peer_and_has_no_mean(page, monkeypatch):
     assert "Geometric mean" not in text
 
 
+def test_a_case_that_lost_a_peer_shows_its_times_but_counts_in_no_mean(page):
+    wins, *_ = MADE_UP_RUN["rows"]
+    alone = {"name": "alone", "flops": 1e9, "busy_us": {"on": 10}, "failure": "without 'off': no"}
+    unopposed = alone | {"name": "unopposed", "busy_us": {"on": 10, "other": 900}}
+    lines = report.render(page, {"rule": run_of(wins, alone, unopposed)})[page].splitlines()
+    assert "| `rule` | busy | 1, and 2 failed | **8.000** | 8.000 | wins |" in lines
+    assert [line for line in lines if "unopposed" in line] == ["**Failed:** unopposed: `without 'off': no`"]
+    assert report.progress_line(alone, "A card") == "alone: busy (on 10.0 us); FAILED, without 'off': no"
+
+
+@pytest.mark.parametrize(("card", "rate"), [("NVIDIA H200", "2.40 (50%)"), ("A card", "2.40")])
+def test_bytes_are_rated_against_the_bandwidth_of_a_known_card(card, rate):
+    row = {"name": "reads", "flops": 0, "moved_bytes": 24_000_000, "busy_us": {"on": 10, "off": 20}}
+    (table,) = report.tables([row], card)
+    assert "on (TB/s)" in table
+    assert f"| reads | 10.0 | 20.0 | {rate} | 2.000 |" in table
+
+
 def test_results_with_no_place_in_the_page_are_refused(page):
     with pytest.raises(ValueError, match="lines for homeless"):
         report.render(page, {"homeless": MADE_UP_RUN})

@@ -7,7 +7,8 @@ import jaxkern
 from bench import serving
 from bench.case import worst_error
 from bench.serving import Decode, Mixed, invariant_case
-from tests.benchmarks.test_suites import SteadyClock, input_types, jaxkern_on_xla, name_of  # noqa: F401
+from tests.benchmarks.fake_card import SteadyClock
+from tests.benchmarks.test_suites import input_types, name_of
 
 SMALL = Decode(9, 2, 21, 4, 2, head_size=16)
 

@@ -40,7 +40,7 @@ def test_a_run_times_each_peer_and_fails_only_the_one_that_breaks(monkeypatch):
     assert 0 < gap["value"] <= largest_gap["value"] < fall["value"] / 10
     assert gap["value"] < noise["value"]
     assert broken["failure"].startswith("ZeroDivisionError")
-    assert "| Tiny, B=8 T=32, packed | Flax | 1000.0 / " in report.tables([times], pairwise=True)[0]
+    assert "| Tiny, B=8 T=32, packed | Flax | 1000.0 / " in report.tables([times], "A card", pairwise=True)[0]
 
 
 def test_loss_curves_must_fall_and_be_closer_than_their_noise():

@@ -15,7 +15,6 @@ from bench.attention import Attention
 from bench.case import measure, worst_error, worst_row_error
 from bench.gemm import Gemm
 from bench.suites import comparison, rule_comparison
-from bench.timing import Clock
 from bench.training import AttentionStep, DenseStep
 from jaxkern.dispatch.gemm import GEMM_RULES
 from jaxkern.dispatch.rules import Request
@@ -34,34 +33,6 @@ SMALL_ATTENTION = [Attention(3, 70, 4, 2, 32, causal=True, padded=True), Attenti
 
 def name_of(shape):
     return shape.name
-
-
-class SteadyClock(Clock):
-    """Runs the real calls and says that each burst took 100 us, which is too short to sustain."""
-
-    def sleep(self, seconds):
-        pass
-
-    def kernel_seconds(self, work):
-        work()
-        return 100e-6
-
-
-@pytest.fixture
-def measure_without_cupti(monkeypatch):
-    monkeypatch.setattr("bench.timing.ROTATED_BYTES", 100_000)
-    return lambda *cases: list(measure(cases, SteadyClock(), sustained=True))
-
-
-@pytest.fixture
-def jaxkern_on_xla(monkeypatch):
-    """Runs the contenders that ask for jaxkern's CUDA kernels on its reference."""
-
-    def on_xla(operation, *args, **named):
-        return operation(*args, **named | {"implementation": "xla"})
-
-    for name in ("gemm", "attention"):
-        monkeypatch.setattr(jaxkern, name, functools.partial(on_xla, getattr(jaxkern, name)))
 
 
 def input_types(case):
@@ -107,6 +78,8 @@ def test_a_wrong_or_broken_contender_fails_its_own_case_only(measure_without_cup
         assert "'wrong'" in row["failure"]
         assert "'peer'" not in row["failure"]
     assert broken["failure"].startswith("ZeroDivisionError")
+    assert list(no_bias["busy_us"]) == ["peer"]
+    assert "busy_us" not in last_element
     assert list(right["busy_us"]) == ["right"]
 
 
@@ -258,7 +231,7 @@ def test_masked_contenders_agree_with_their_references(backward, kinds, measure_
 def test_plain_attention_does_not_pass_for_packed_documents(measure_without_cupti):
     (case,) = (case for case in small_mask_cases(False) if "documents" in case.name)
     (row,) = measure_without_cupti(dataclasses.replace(case, other_references={}))
-    assert f"{{'{masks.PLAIN}':" in row["failure"]
+    assert f"{masks.PLAIN!r} errs" in row["failure"]
 
 
 def test_only_visible_keys_count_as_operations():
