@@ -1,6 +1,39 @@
 """The rules of `quantize`."""
 
-from jaxkern.dispatch.rules import Rules
+from jaxkern.dispatch.rules import Request, Rule, Rules, Verdict
+from jaxkern.dispatch.triton_support import check_triton
+from jaxkern.plan import quantize_sm90, quantize_triton
+from jaxkern.plan.plan import Declined, Plan
+from jaxkern.plan.problem import MAX_AXIS
 from jaxkern.plan.quantize import QuantizeProblem
+from jaxkern.plan.quantize_tiles import EDGE, Tiling, has_kernel
+from jaxkern.plan.target import Target
 
-QUANTIZE_RULES: Rules[QuantizeProblem] = Rules("quantize")
+
+def _sm90(problem: QuantizeProblem, target: Target, request: Request) -> Verdict:
+    if target.arch != "sm_90":
+        return Declined(f"needs an sm_90 GPU, and {target.name} is {target.arch}")
+    return _check_block(problem, quantize_sm90.tiling_of(problem)) or _check_grid(quantize_sm90.plan_quantize(problem))
+
+
+def _triton(problem: QuantizeProblem, target: Target, request: Request) -> Verdict:
+    declined = check_triton(target, problem.x.dtype, None) or _check_block(problem, quantize_triton.tiling_of(problem))
+    return declined or _check_grid(quantize_triton.plan_quantize(problem, target))
+
+
+def _check_block(problem: QuantizeProblem, tiling: Tiling) -> Declined | None:
+    if not has_kernel(problem.block):
+        return Declined(f"takes blocks within one row, of {EDGE} x {EDGE} or of a whole matrix, not {problem.block}")
+    if problem.transposed and problem.block[1] != EDGE:
+        return Declined(f"transposes blocks of {EDGE} columns, not {problem.block}")
+    if tiling.has_long_blocks and tiling.block[1] != tiling.problem.columns:
+        return Declined(f"takes a block as long as {problem.block} only if it divides the {problem.columns} columns")
+    return None
+
+
+def _check_grid(plan: Plan) -> Plan | Declined:
+    tiles = plan.launches[0].grid[0]
+    return plan if tiles <= MAX_AXIS else Declined(f"counts tiles in 32 bits, and there would be {tiles}")
+
+
+QUANTIZE_RULES = Rules("quantize", Rule("sm90", "cuda", _sm90), Rule("triton", "triton", _triton))
