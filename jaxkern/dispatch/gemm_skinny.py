@@ -39,9 +39,7 @@ def decide_skinny(problem: GemmProblem, target: Target, request: Request) -> Ver
     if problem.ragged == "k":
         return Declined("takes groups of rows, and not of the contraction")
     if request.batch_invariant and all(dtype in FP8_TYPES for dtype in problem.element_types):
-        return Declined(
-            "batch_invariant leaves fp8 products to the dense kernel, which applies scales in its own order"
-        )
+        return Declined("batch_invariant leaves fp8 products to the dense kernel, whose scales round differently")
     copies = for_skinny(problem)
     folded = fold_batch(copies.problem)
     if declined := _check_shape(folded, target):

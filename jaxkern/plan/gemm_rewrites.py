@@ -79,7 +79,7 @@ class Rewritten:
         return list(self.problem.operands).index(name)
 
     def _then(self, step: Rewrite, **changes: Any) -> "Rewritten":
-        moved = sum(getattr(self.problem, name).bytes + (new.bytes if new else 0) for name, new in changes.items())
+        moved = sum(each.bytes for name, new in changes.items() for each in (getattr(self.problem, name), new) if each)
         return Rewritten(replace(self.problem, **changes), (*self.rewrites, step), self.notes, self.moved_bytes + moved)
 
     def _noted(self, note: str, **changes: Any) -> "Rewritten":

@@ -27,9 +27,10 @@ PIECE_BYTES = PIECE_ROWS * WARP_ROWS * 4
 
 _REGISTERS_OF_A_LANE = 512  # In each quarter of an SM, for all its warps.
 _MAX_REGISTERS = 255
-_REGISTERS_OF_THE_EPILOGUE = 48  # Beside the products, as are the next two.
+_REGISTERS_OF_THE_EPILOGUE = 48  # Beside the products, as are the rest.
 _REGISTERS_OF_THE_LOOP = 32
-_REGISTERS_OF_WIDE_WEIGHTS = 40
+_REGISTERS_OF_SCALES = 4
+_REGISTERS_OF_WIDENING = 32
 
 
 @dataclass(frozen=True)
@@ -128,9 +129,11 @@ def inbox_bytes(problem: GemmProblem, tile: SkinnyTile) -> int:
 
 
 def has_registers(problem: GemmProblem, tile: SkinnyTile, residents: int = 1) -> bool:
-    values = tile.rows // 2
-    loop = _REGISTERS_OF_THE_LOOP + values * promotes(problem) + _REGISTERS_OF_WIDE_WEIGHTS * widens(problem)
-    needed = round_up(values * product_count(problem) + max(loop, _REGISTERS_OF_THE_EPILOGUE), 8)
+    """Fitted to where the assembler starts to spill. Under a gate, B's scales find room among the two partial sums."""
+    values = product_count(problem) * tile.rows // 2
+    promotion = values + _REGISTERS_OF_SCALES * bool(problem.a_scales or not problem.gate)
+    loop = _REGISTERS_OF_THE_LOOP + promotion * promotes(problem) + _REGISTERS_OF_WIDENING * widens(problem)
+    needed = round_up(values + max(loop, _REGISTERS_OF_THE_EPILOGUE), 8)
     warps_in_a_quarter = ceil_div(residents * tile.threads // LANES, 4)
     return needed <= min(_MAX_REGISTERS, _REGISTERS_OF_A_LANE // warps_in_a_quarter)
 
@@ -156,7 +159,7 @@ def _lay_out(problem: GemmProblem, tile: SkinnyTile) -> tuple[hopper.Ring, Arena
 
 
 def _as_multiplied(has_paired_columns: bool) -> Layout:
-    """A piece, as 16 columns by 8 rows. See `gemm_skinny_widening.cuh` for why a thread may hold neighbouring columns."""
+    """A piece, as 16 columns by 8 rows. `gemm_skinny_widening.cuh` says why columns may be paired."""
     if has_paired_columns:
         return blocked((WARP_ROWS, PIECE_ROWS), per_thread=(2, 2), lanes=(8, 4), warps=(1, 1), order=(1, 0))
     return mma_accumulator(WARP_ROWS, PIECE_ROWS)

@@ -65,7 +65,7 @@ class GroupedTile {
   DEVICE void search(GroupCutter<Groups> cutter) {
     first_grouped_ = cutter.end();
     u32 tiles_passed = 0;
-    // Unrolled, so that the loads of up to 256 sizes are in flight together.
+    // Unrolled, so that the next sizes load while these are summed.
     _Pragma("unroll 8") for (u32 first = 0; first < Groups::count; first += WARP_THREADS) {
       const auto [start, end] = cutter.cut(first + lane_index());
       const u32 tiles = (end - start + Plan::tile_rows - 1) / Plan::tile_rows;

@@ -7,11 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from jaxkern.compile.compiler import compile_kernel
+from jaxkern.compile.compiler import compile_kernel, compile_launch
 from jaxkern.plan.launch import Pointer, TensorMap
 from tests.plan.problems import constants
 
 NVDISASM = Path(importlib.util.find_spec("triton").origin).parent / "backends/nvidia/bin/nvdisasm"
+TRITON_PRODUCTS = {"a100": "mma.sync", "l40s": "mma.sync", "h100": "wgmma.mma_async", "b200": "tcgen05.mma"}
 
 
 @pytest.fixture
@@ -38,6 +39,18 @@ def disassemble(tmp_path):
     return disassemble
 
 
+def compile_within_resources(plan, target):
+    """Checks each launch of a Triton GEMM's plan, and gives the PTX of its product."""
+    for planned in plan.launches:
+        launch, compiled = compile_launch(planned), compile_kernel(planned.kernel)
+        assert launch.shared_bytes <= planned.shared_bytes <= target.shared_bytes
+        assert compiled.resources["tmem_columns"] <= 512
+        assert not compiled.slowdowns
+        assert_parameters_match(launch, compiled.ptx)
+        assert re.search(rf"\.reqntid {launch.threads}\b", compiled.ptx)
+    return next(compile_kernel(each.kernel).ptx for each in plan.launches if "gemm" in each.kernel.name)
+
+
 def assert_parameters_match(launch, ptx):
     (declared,) = re.findall(rf"\.entry {launch.kernel.name}\((.*?)\)", ptx, re.DOTALL)
     fields = re.findall(r"\.[bu](\d+) .*?_param_\d+(?:\[(\d+)\])?", declared)
@@ -52,8 +65,12 @@ def assert_signature_matches(launch, ptx):
 
 
 def assert_products_are_as_planned(launch, sass):
-    suffix = {"bfloat16": ".BF16", "float16": ""}[constants(launch).Element.name]
-    assert set(re.findall(r"HGMMA\S*", sass)) == {f"HGMMA.64x{n}x16.F32{suffix}" for n in launch.kernel.mma_widths}
+    element = constants(launch).Element.name
+    if fp8_types := re.findall(r"e\dm\d", element):
+        instruction = "QGMMA.64x{}x32.F32." + ".".join(fp8_types).upper()
+    else:
+        instruction = "HGMMA.64x{}x16.F32" + {"bfloat16": ".BF16", "float16": ""}[element]
+    assert set(re.findall(r"[HQ]GMMA\S*", sass)) == set(map(instruction.format, launch.kernel.mma_widths))
     assert "UTMALDG" in sass
     assert bool(re.search(r"UTMALDG\S*MULTICAST", sass)) == (launch.cluster > 1 and "skinny" not in launch.kernel.name)
 

@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxkern.plan.gemm_skinny_cost import best_tile, candidate_tiles, cluster_slots
-from jaxkern.plan.gemm_skinny_sm90 import SkinnyTile, plan_skinny
+from jaxkern.plan.gemm_skinny_sm90 import SkinnyTile, for_skinny, plan_skinny
 from jaxkern.plan.hopper import shared_limit
 from jaxkern.plan.problem import MAX_AXIS
-from tests.plan.problems import H100, H100_PCIE, constants, gemm
+from tests.plan.problems import H100, H100_PCIE, constants, gated, gemm, grouped, scaled, with_fp8_weight
 from tests.plan.strategies import examples, sizes, targets
 
 LAYOUTS = ["NN", "NT", "TN", "TT"]
@@ -53,6 +53,30 @@ def test_any_candidate_covers_the_product_and_stays_within_its_shared_memory(pro
         assert last_panel + kernel.consumers * 64 * 128 <= arena.size, "the last warpgroup would read past the arena"
     else:
         assert kernel.B.boxes == kernel.consumers
+
+
+@st.composite
+def variants(draw):
+    groups, layout = draw(st.sampled_from([None, 1, 3, 200])), draw(st.sampled_from(LAYOUTS))
+    problem = gemm(draw(sizes(3000)), draw(sizes(5000)), draw(sizes(5000)), "N" + layout[1] if groups else layout)
+    problem = grouped(problem, groups) if groups else problem
+    block = draw(st.sampled_from([None, (128, 128), (1, 128), (128, 1), (3, 256)]))
+    problem = draw(st.sampled_from([problem, with_fp8_weight(problem, block), scaled(problem, b_block=block)]))
+    return for_skinny(gated(problem) if draw(st.booleans()) else problem).problem
+
+
+@examples(40)
+@given(variants(), st.booleans(), st.data())
+def test_any_variant_has_candidates_that_fit_and_await_the_bytes_that_come(problem, invariant, data):
+    tile, residents = data.draw(st.sampled_from(list(candidate_tiles(problem, H100, invariant=invariant))))
+    (launch,) = plan_skinny(problem, H100, tile).launches
+    kernel, (a, b, *_, gate) = constants(launch), launch.parameters
+    assert launch.shared_bytes <= shared_limit(H100, residents)
+    loads = [(kernel.A, a, problem.a), (kernel.B, b, problem.b), (kernel.Gate, gate, problem.gate)]
+    loaded = sum(layout.boxes * math.prod(each.box) * array.itemsize for layout, each, array in loads if array)
+    assert loaded == kernel.Operands.stage_bytes
+    if kernel.paired_columns:
+        assert kernel.tile_columns == kernel.B.panel_columns, "widening reads a single panel"
 
 
 @examples(30)
