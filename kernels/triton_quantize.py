@@ -35,10 +35,7 @@ def _scales(largest, plan: tl.constexpr):
         scales = (scales + ((1 << MANTISSA_BITS) - 1)) & INFINITY_BITS
     scales = tl.where(largest < INFINITY_BITS, scales, 0x7FC00000)
     reciprocals = tl.div_rn(tl.full(largest.shape, 1, tl.float32), _float(scales))
-    if plan.power_of_two:
-        stored = (scales >> MANTISSA_BITS).to(tl.uint8)
-    else:
-        stored = _float(scales)
+    stored = (scales >> MANTISSA_BITS).to(tl.uint8) if plan.power_of_two else _float(scales)
     return stored, reciprocals
 
 

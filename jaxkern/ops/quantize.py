@@ -14,8 +14,9 @@ from jaxkern.ops import quantize_reference
 from jaxkern.ops.arguments import as_array
 from jaxkern.ops.primitive import Keywords, Operation, Policy
 from jaxkern.ops.quantize_groups import group_spans
+from jaxkern.ops.quantize_sharding import QUANTIZE_SHARDING, result_specs
 from jaxkern.ops.scaled import Scaled, as_block, as_dtype
-from jaxkern.ops.staging import mesh_axes, staged
+from jaxkern.ops.staging import staged
 from jaxkern.plan.problem import FP8_TYPES
 from jaxkern.plan.quantize import SCALE_TYPES, SPAN_ROWS, Block, QuantizeProblem, most_spans
 
@@ -99,10 +100,6 @@ def _spans(group_sizes: jax.Array, first_row: Any, *, rows: int) -> tuple[jax.Ar
     return group_spans(group_sizes, first_row, rows)
 
 
-def _result_specs(x: jax.Array, spans: Any, *, plain: bool, transposed: bool, **_: Any) -> list[PartitionSpec]:
-    return [PartitionSpec(*mesh_axes(x)[:-2])] * (2 * (plain + transposed))
-
-
 def _problem(*, dtype: np.dtype[Any], scale_dtype: np.dtype[Any], **others: Any) -> QuantizeProblem:
     return QuantizeProblem(dtype=dtype.name, scale_dtype=scale_dtype.name, **others)
 
@@ -113,10 +110,11 @@ QUANTIZE = Operation(
     quantize_reference.quantize,
     _problem,
     invariant_reference=quantize_reference.quantize,
+    sharding=QUANTIZE_SHARDING,
 )
 
 
-@staged(_result_specs, QUANTIZE)
+@staged(result_specs)
 def _quantize(
     x: jax.Array,
     spans: jax.Array | None,

@@ -17,7 +17,8 @@ _WARP = 32
 _THREADS, _MAX_THREADS = 256, 1024
 _HELD_RUNS = 4  # For each thread, unless the tile is square or a row is too long.
 _SM_REGISTERS = 65536
-_SPARE_REGISTERS = 48  # Beside the elements that a thread holds.
+# Beside the elements that a thread holds. Transposing takes more, and so do loads of less than a run.
+_SPARE_REGISTERS, _MORE_SPARE_REGISTERS = 32, 48
 _MAX_TILE_BYTES = 128 * _MAX_THREADS  # Half of an SM's registers.
 
 
@@ -102,7 +103,10 @@ def plan_quantize(problem: QuantizeProblem, threads: Threads | None = None, resi
     tiling = tiling_of(problem)
     seen, threads = tiling.problem, threads or choose_threads(tiling)
     held_registers = threads.height * threads.runs * _RUN * problem.x.itemsize // 4
-    residents = residents or max(_SM_REGISTERS // (threads.count * (held_registers + _SPARE_REGISTERS)), 1)
+    piece = math.gcd(seen.columns, tiling.tile_columns, _RUN)
+    spare_registers = _MORE_SPARE_REGISTERS if problem.transposed or piece < _RUN else _SPARE_REGISTERS
+    most_residents = _SM_REGISTERS // (threads.count * (held_registers + spare_registers))
+    residents = residents or max(most_residents, 1)
 
     segments, has_square_block = tiling.segments, tiling.block[0] > 1
     by_row = _Blocks("row", threads.tile_rows, threads.height, segments, threads.across // segments)
@@ -115,7 +119,6 @@ def plan_quantize(problem: QuantizeProblem, threads: Threads | None = None, resi
         regions.append(Region("patches", threads.down * (threads.across + 1) * _RUN * _RUN, 16, range(2, 3)))
     arena = Arena.pack(regions)
 
-    piece = math.gcd(seen.columns, tiling.tile_columns, _RUN)
     constants = functools.partial(
         Constants.of,
         **tiling.constants(threads.tile_rows),
