@@ -31,6 +31,11 @@ class Rewritten:
             result = result._then(step, **{name: wide, f"{name}_scales": None})
         return result._noted(f"{side} dequantized to {dtype} first", **{f"{side}_block": None})
 
+    def widened(self, name: str, dtype: str) -> "Rewritten":
+        """Converts an fp8 operand's values, which is exact, and leaves its scales to the kernel."""
+        wide = Array(getattr(self.problem, name).shape, dtype, _ITEMSIZES[dtype])
+        return self._then(Dequantize(self._number(name), dtype), **{name: wide})._noted(f"{name} widened by a copy")
+
     def k_major(self, side: str) -> "Rewritten":
         """Puts the contraction on the last axis, unless it is there already."""
         if getattr(self.problem, f"transpose_{side}") == (side == "b"):
@@ -74,7 +79,7 @@ class Rewritten:
         return list(self.problem.operands).index(name)
 
     def _then(self, step: Rewrite, **changes: Any) -> "Rewritten":
-        moved = sum(getattr(self.problem, name).bytes + (new.bytes if new else 0) for name, new in changes.items())
+        moved = sum(each.bytes for name, new in changes.items() for each in (getattr(self.problem, name), new) if each)
         return Rewritten(replace(self.problem, **changes), (*self.rewrites, step), self.notes, self.moved_bytes + moved)
 
     def _noted(self, note: str, **changes: Any) -> "Rewritten":
