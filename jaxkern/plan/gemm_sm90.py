@@ -174,7 +174,7 @@ def _operand_constants(problem: GemmProblem, tile: GemmTile) -> dict[str, Consta
 def _tile_constants(problem: GemmProblem, tile: GemmTile, schedule: GemmSchedule) -> dict[str, Constant]:
     rows, columns = raster(problem, tile)
     deferred_store, staged_residual = defers_store(problem, tile), stages_residual(problem, tile)
-    has_helpers = problem.ragged is not None or scales(problem, tile).ring.stages > 0
+    has_helpers = problem.ragged is not None or scales(problem, tile).ring.stages > 0 or schedule.counter_slots > 0
     producer_registers, consumer_registers = hopper.register_split(
         CONSUMERS, live_values(problem, tile), busy_producer=has_helpers
     )
