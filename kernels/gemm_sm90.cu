@@ -65,11 +65,11 @@ class Multiplier {
     }
   }
 
-  // `meanwhile` is called once the tensor cores have work.
+  // `may_be_first` is a constant. `meanwhile` is called once the tensor cores have work.
   template <class Work>
-  DEVICE void step(u32 step, u32 steps, Work meanwhile) {
+  DEVICE void step(u32 step, u32 steps, bool may_be_first, Work meanwhile) {
     if constexpr (Plan::promotes) {
-      multiply_and_promote(step, steps, meanwhile);
+      multiply_and_promote(step, steps, may_be_first, meanwhile);
     } else {
       accumulate(step);
       meanwhile();
@@ -93,15 +93,18 @@ class Multiplier {
   DEVICE void skip(u32 steps) {
     ring_.skip(steps);
     scales_.skip(steps);
+    is_loaded_ = false;
   }
 
  private:
-  // In either layout, 64 rows of A take up 64 panel rows.
-  DEVICE auto a(int block) const {
-    const u32 rows = ring_.data() + Plan::A::offset + (first_row_ + block * MMA_ROWS) * PANEL_ROW_BYTES;
-    return SharedOperand<Plan::A::k_major, Plan::A::panel_rows>(rows);
+  template <class Layout>
+  DEVICE auto operand(u32 offset) const {
+    const SharedOperand<Layout::k_major, Layout::panel_rows> first(Operands::data(0) + Layout::offset + offset);
+    return first.template in_stage<Plan::Operands>(ring_.stage());
   }
-  DEVICE auto b() const { return SharedOperand<Plan::B::k_major, Plan::B::panel_rows>(ring_.data() + Plan::B::offset); }
+  // In either layout, 64 rows of A take up 64 panel rows.
+  DEVICE auto a(int block) const { return operand<Plan::A>((first_row_ + block * MMA_ROWS) * PANEL_ROW_BYTES); }
+  DEVICE auto b() const { return operand<Plan::B>(0); }
 
   DEVICE void accumulate(u32 step) {
     ring_.wait_full();
@@ -117,31 +120,41 @@ class Multiplier {
   }
 
   // The tensor cores add fp8 products with too few bits, so each step's sum is moved into float32. The other warpgroup
-  // multiplies meanwhile.
+  // multiplies meanwhile, but barely for long enough: so all else is done while this one's own product runs.
   template <class Work>
-  DEVICE void multiply_and_promote(u32 step, u32 steps, Work meanwhile) {
-    const auto factors = scales_.begin_step(step);
-    ring_.wait_full();
-    Accumulator partial;
+  DEVICE void multiply_and_promote(u32 step, u32 steps, bool may_be_first, Work meanwhile) {
+    if (!is_loaded_) ring_.wait_full();
+    const u32 stage = ring_.stage();
+    Scales<Plan>::Factors factors;
     UNROLL for (int block = 0; block < Plan::row_blocks; ++block) {
-      if (block == 0) {
-        wgmma::start<Plan::Element, PANEL_COLUMNS>(partial, a(block), b());
-        meanwhile();
+      const bool is_last = block == Plan::row_blocks - 1;
+      if (block == 0 && may_be_first) {
+        wgmma::start<Plan::Element, PANEL_COLUMNS>(partial_, a(block), b());
       } else {
-        wgmma::restart<Plan::Element, PANEL_COLUMNS>(partial, a(block), b());
+        wgmma::restart<Plan::Element, PANEL_COLUMNS>(partial_, a(block), b());
+      }
+      if (block == 0) {
+        meanwhile();
+        factors = scales_.of_step(step, steps);
+      }
+      if (is_last) {
+        ring_.advance();
+        is_loaded_ = ring_.is_full();
       }
       wgmma::wait<0>();
-      wgmma::pin(partial);
-      if (block == Plan::row_blocks - 1) ring_.release_and_advance();
+      wgmma::pin(partial_);
+      if (is_last) ring_.release(stage);
       float* sums = product[block].values;
-      factors.for_each(block, [&](int i, float factor) { sums[i] = fmaf(partial.values[i], factor, sums[i]); });
+      factors.for_each(block, [&](int i, float factor) { sums[i] = fmaf(partial_.values[i], factor, sums[i]); });
+      wgmma::pin(product[block]);
     }
-    scales_.end_step(step, steps);
   }
 
+  Accumulator partial_;
   Operands ring_;
   Scales<Plan> scales_;
   u32 first_row_, stage_in_flight_;
+  bool is_loaded_ = false;
 };
 
 DEVICE void consume(Output::Arrays arrays, ScaleArrays scales, u32 warp) {
@@ -165,13 +178,16 @@ DEVICE void consume(Output::Arrays arrays, ScaleArrays scales, u32 warp) {
     UNROLL for (int step = 0; step < Plan::overlapped_steps; ++step) {
       const auto store = [&] { output.work_under_step(step, at); };
       if constexpr (Plan::ragged_k) {
-        if (step == 0 || step < steps) multiplier.step(step, steps, [] {});
+        if (step == 0 || step < steps) multiplier.step(step, steps, step == 0, [] {});
         store();
       } else {
-        multiplier.step(step, steps, store);
+        multiplier.step(step, steps, step == 0, store);
       }
     }
-    NO_UNROLL for (u32 step = Plan::overlapped_steps; step < steps; ++step) multiplier.step(step, steps, [] {});
+#pragma unroll Plan::unrolled_steps
+    for (u32 step = Plan::overlapped_steps; step < steps; ++step) {
+      multiplier.step(step, steps, Plan::overlapped_steps == 0, [] {});
+    }
     turn.pass();
 
     multiplier.finish(tile);

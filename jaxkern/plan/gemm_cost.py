@@ -1,7 +1,7 @@
 """Chooses a product's tile on Hopper by an estimate of its time, in SM cycles.
 
 The terms are physical. Their weights began as a least-squares fit to timings of many tiles and shapes on an H100, but
-the two L2 weights and the cost of split parts were set by hand.
+the two L2 weights and the cost of split parts were set by hand. Those of fp8 are fitted to an H200.
 """
 
 import functools
@@ -56,9 +56,10 @@ class Weights:
     # Latencies that a step may not be able to hide.
     load_latency: float = 1250.0
     lone_product: float = 140.0
-    # In fp8, between one block's product and the next: a wait, and then so much for each of a thread's sums.
-    promotion_wait: float = 150.0
-    promotion: float = 1.3
+    # In fp8, a warpgroup's time away from the tensor cores: for a step, and for each of a thread's sums and factors.
+    promotion_wait: float = 290.0
+    promotion: float = 0.4
+    factor: float = 6.4
     # The epilogue, for each element of a thread.
     rounding: float = 4.0
     activation: float = 30.0
@@ -98,7 +99,8 @@ def _widths(problem: GemmProblem) -> range:
 def candidate_tiles(problem: GemmProblem, target: Target) -> Iterator[GemmTile]:
     for (pingpong, rows), columns, cluster in itertools.product(_HEIGHTS, _widths(problem), _CLUSTERS):
         tile = GemmTile(rows, columns, pingpong, cluster)
-        if not _fits_registers(problem, tile):
+        # Neighbours in a cluster wait for each other, which costs groups of rows more than sharing loads saves.
+        if not _fits_registers(problem, tile) or (problem.ragged == "m" and tile.ctas > 1):
             continue
         yield tile
         ctas = cluster_tiles(problem, tile) * tile.ctas
@@ -125,8 +127,8 @@ def _tensor_cycles(problem: GemmProblem, tile: GemmTile, weights: Weights) -> fl
     if not problem.has_fp8:
         # With 64 rows, no second product is in flight to cover the gap between two steps.
         return tensor + weights.lone_product * (tile.rows == MMA_ROWS)
-    sums = tile.accumulators * (2 if scales(problem, tile).column_registers else 1)
-    promotion = tile.row_blocks * weights.promotion_wait + weights.promotion * sums
+    factors = tile.row_blocks * scales(problem, tile).factors
+    promotion = weights.promotion_wait + weights.promotion * tile.accumulators + weights.factor * factors
     return tensor + promotion if tile.pingpong else slowest(tensor, tensor / CONSUMERS + promotion)
 
 
@@ -187,7 +189,9 @@ def estimate_cycles(problem: GemmProblem, target: Target, tile: GemmTile, weight
         period, last = max(main_loop, main_loop / 2 + arithmetic + store), main_loop + 2 * (arithmetic + store)
     else:
         last = main_loop + arithmetic + store
-        period = last - defers_store(problem, tile) * (store / 2 if row_padding(problem.out) else store)
+        period = last - defers_store(problem, tile) * (
+            store / 2 if row_padding(problem.out) or problem.has_fp8 else store
+        )
 
     cycles = slowest((waves - 1) * period + last, dram_cycles(problem, weights))
     if tile.parts > 1:

@@ -76,6 +76,12 @@ class Scales:
         return sum(side.width // 4 for side in sides if side.by_step and side.segment == 1)
 
     @property
+    def factors(self) -> int:
+        """How many products of a row's scale and a column's a thread forms, for each block of rows and step."""
+        _, *sides = self._sides.values()
+        return sum(2 * side.width // (4 if side.segment == 1 else side.segment) for side in sides if side.by_step)
+
+    @property
     def _step_bytes(self) -> int:
         """Padded so that the lanes which gather different steps write to different banks."""
         entries = sum(side.entries for side in self._sides.values())

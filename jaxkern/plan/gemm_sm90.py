@@ -34,6 +34,7 @@ from jaxkern.plan.target import Target
 
 _THREADS = (CONSUMERS + 1) * hopper.WARPGROUP_THREADS
 MIN_STAGES, MAX_STAGES = 3, 8
+_MIN_COUNTED_DEPTH = 1024
 _COUNTER = Array((1,), "int32", 4)
 
 
@@ -55,7 +56,9 @@ def default_schedule(problem: GemmProblem, target: Target, tile: GemmTile) -> Ge
     # Ping-pong and narrow tiles are chosen where memory or latency binds, and there every SM's loads count.
     is_wide = not tile.pingpong and min(tile.rows, tile.columns) >= 128
     clusters = even_grid(tiles, slots) if is_wide and not problem.ragged else min(tiles, slots)
-    return GemmSchedule(band, tile.ctas * clusters)
+    # Tiles of a ragged k are as uneven as its groups. Clearing the counter pays off once they are long.
+    counts_tiles = problem.ragged == "k" and depth >= _MIN_COUNTED_DEPTH and tile.ctas == 1 and tiles > clusters
+    return GemmSchedule(band, tile.ctas * clusters, counts_tiles)
 
 
 @dataclass(frozen=True)
@@ -164,8 +167,9 @@ def _tile_constants(problem: GemmProblem, tile: GemmTile, schedule: GemmSchedule
     rows, columns = raster(problem, tile)
     deferred_store, staged_residual = defers_store(problem, tile), stages_residual(problem, tile)
     has_helpers = problem.ragged is not None or scales(problem, tile).ring.stages > 0
+    # The warps beside the producer spill with its usual 24 registers.
     producer_registers, consumer_registers = hopper.register_split(
-        CONSUMERS, live_values(problem, tile), busy_producer=has_helpers
+        CONSUMERS, 0 if has_helpers else live_values(problem, tile)
     )
     return {
         "Element": mma_element(problem.a.dtype, problem.b.dtype),
@@ -190,6 +194,7 @@ def _tile_constants(problem: GemmProblem, tile: GemmTile, schedule: GemmSchedule
         "deferred_store": deferred_store,
         "staged_residual": staged_residual,
         "overlapped_steps": panels(problem, tile) * (deferred_store + staged_residual),
+        "unrolled_steps": 2 if problem.has_fp8 and not deferred_store and problem.ragged != "k" else 1,
         "ragged_columns": problem.n % (result_columns(problem, tile) * tile.cluster[1]) > 0,
         "ctas": schedule.ctas,
         "threads": _THREADS,

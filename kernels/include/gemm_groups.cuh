@@ -10,7 +10,8 @@ struct GroupArrays {
   u32* tile_counter;
 };
 
-// Cuts the ragged axis into groups, 32 at a time with one to a lane. Sizes may be anything: sums stop at the axis's end.
+// Cuts the ragged axis into groups, 32 at a time with one to a lane. Sizes may be anything: sums stop at the axis's
+// end.
 template <class Groups>
 class GroupCutter {
  public:

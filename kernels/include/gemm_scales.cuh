@@ -72,7 +72,8 @@ class Scales {
   // `first_row` is that of the calling warp within a tile.
   DEVICE Scales(ScaleArrays arrays, u32 first_row) : arrays_(arrays), first_row_(first_row) {}
 
-  DEVICE Factors begin_step(u32 step) const {
+  // Called once for each step, in order.
+  DEVICE Factors of_step(u32 step, u32 steps) {
     Factors factors;
     if constexpr (Layout::by_step) {
       if (step % Layout::stage_steps == 0) stages_.wait_full();
@@ -86,14 +87,9 @@ class Scales {
       }
       if constexpr (B::by_step) read_columns(factors.columns, values + B::offset);
       if constexpr (Gate::by_step) read_columns(factors.columns + FACTORS_IN_B, values + Gate::offset);
+      stages_.release_by_warp_and_advance((step + 1) % Layout::stage_steps == 0 || step + 1 == steps);
     }
     return factors;
-  }
-
-  DEVICE void end_step(u32 step, u32 steps) {
-    if constexpr (Layout::by_step) {
-      if ((step + 1) % Layout::stage_steps == 0 || step + 1 == steps) stages_.release_by_warp_and_advance();
-    }
   }
 
   // Passes over a tile that the other warpgroup takes.
@@ -112,7 +108,8 @@ class Scales {
       }
     }
     if constexpr (B::present && !B::by_step) load_columns<B>(factors.columns, arrays_.b, tile);
-    if constexpr (Gate::present && !Gate::by_step) load_columns<Gate>(factors.columns + FACTORS_IN_B, arrays_.gate, tile);
+    if constexpr (Gate::present && !Gate::by_step)
+      load_columns<Gate>(factors.columns + FACTORS_IN_B, arrays_.gate, tile);
     return factors;
   }
 
@@ -131,29 +128,36 @@ class Scales {
     return BY_COLUMN ? entry / 16 * 16 + entry / 2 % 2 * 8 + entry % 16 / 4 * 2 + entry % 2 : entry * Side::segment;
   }
 
-  // A step past the end gets zeros. Its operands are zeros too, but what lies in the array there could be NaN.
+  // Past an edge, the copy reads nothing and writes zero. A step's operands are zeros there too, but what lies in the
+  // array could be NaN.
   template <class Side, bool ROWS>
   static DEVICE void gather_step(u32 to, const float* array, const Tile& tile, u32 depth) {
     if constexpr (Side::by_step) {
       constexpr u32 ENTRIES = (ROWS ? Plan::tile_rows : Plan::tile_columns) / Side::segment;
-      const bool is_live = depth < tile.depth_end;
-      NO_UNROLL for (u32 entry = lane_index() / Layout::stage_steps; entry < ENTRIES;
-                     entry += WARP_THREADS / Layout::stage_steps) {
-        const u32 position = (ROWS ? tile.row : tile.column) + position_of<Side, ROWS>(entry);
-        asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
-                     :
-                     : "r"(to + Side::offset + entry * 4), "l"(find<Side>(array, tile, position, is_live ? depth : 0)),
-                       "r"(is_live ? 4 : 0)
-                     : "memory");
+      constexpr u32 AT_ONCE = WARP_THREADS / Layout::stage_steps, RUN = ENTRIES % 16 == 0 ? 16 : AT_ONCE;
+      NO_UNROLL for (u32 run = 0; run < ENTRIES; run += RUN) {
+        const u32 own = lane_index() / Layout::stage_steps;
+        const u32 first = (ROWS ? tile.row : tile.column) + run * Side::segment + position_of<Side, ROWS>(own);
+        const int room = depth < tile.depth_end ? Side::extent - first : 0;
+        const float* from = find<Side>(array, tile, first, depth);
+        // The order only moves bits, so the rest of a run lies constant distances ahead.
+        UNROLL for (u32 entry = 0; entry < RUN; entry += AT_ONCE) {
+          const int ahead = position_of<Side, ROWS>(entry);
+          const float* scale = from + (first % Side::block + ahead) / Side::block * u64(Side::stride);
+          asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
+                       :
+                       : "r"(to + Side::offset + (run + own) * 4 + entry * 4), "l"(scale), "r"(ahead < room ? 4 : 0)
+                       : "memory");
+        }
       }
-      __syncwarp();
     }
   }
 
   static DEVICE void read_columns(float* factors, u32 entries) {
+    const float4* fours = &shared_object<float4>(entries + 2 * Accumulator::first_column() * sizeof(float));
     UNROLL for (int i = 0; i < FACTORS_IN_B; i += BY_COLUMN ? 4 : 1) {
       if constexpr (BY_COLUMN) {
-        const float4 four = shared_object<float4>(entries + (4 * i + 2 * Accumulator::first_column()) * sizeof(float));
+        const float4 four = fours[i];
         factors[i] = four.x, factors[i + 1] = four.y, factors[i + 2] = four.z, factors[i + 3] = four.w;
       } else {
         factors[i] = shared_object<float>(entries + i * sizeof(float));

@@ -23,6 +23,7 @@ class Ring {
   // The opposite parity passes at once on the first lap, when nothing has been released yet.
   DEVICE void wait_empty() const { empty(stage_).wait(phase_ ^ 1); }
   DEVICE void wait_full() const { full().wait(phase_); }
+  DEVICE bool is_full() const { return full().has_passed(phase_); }
 
   DEVICE void advance() {
     if (++stage_ == Layout::stages) stage_ = 0, phase_ ^= 1;
@@ -48,10 +49,11 @@ class Ring {
   }
 
   // For a stage that threads read themselves. Every consumer warp releases it.
-  DEVICE void release_by_warp_and_advance() {
+  DEVICE void release_by_warp_and_advance(bool is_done = true) {
     __syncwarp();
-    empty(stage_).arrive_if(lane_index() == 0);
-    advance();
+    empty(stage_).arrive_if(is_done && lane_index() == 0);
+    stage_ += is_done;
+    if (stage_ == Layout::stages) stage_ = 0, phase_ ^= 1;
   }
 
   DEVICE void release_by_thread_and_advance() {

@@ -29,6 +29,14 @@ struct Barrier {
         : "r"(address), "r"(cta), "r"(int(condition))
         : "memory");
   }
+  DEVICE bool has_passed(u32 parity) const {
+    u32 passed;
+    asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+                 : "=r"(passed)
+                 : "r"(address), "r"(parity)
+                 : "memory");
+    return passed;
+  }
   DEVICE void wait(u32 parity) const {
     asm volatile(
         "{.reg .pred done; POLL: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra POLL;}" ::"r"(

@@ -76,6 +76,14 @@ class SharedOperand {
 
   DEVICE explicit SharedOperand(u32 address) : low_(address / 16 % 0x4000 | (K_MAJOR ? 1 : PANEL_BYTES / 16) << 16) {}
 
+  // The same operand in a later stage of a ring. Only this multiply-add then stands before each step's product.
+  template <class Stages>
+  DEVICE SharedOperand in_stage(u32 stage) const {
+    SharedOperand moved = *this;
+    moved.low_ += stage * (Stages::stage_bytes / 16);
+    return moved;
+  }
+
   // The descriptor of the slice that starts `depth` into the contraction.
   DEVICE Descriptor descriptor(int depth) const {
     const u32 offset =
