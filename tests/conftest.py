@@ -14,6 +14,7 @@ import jaxkern
 from jaxkern.runtime import call
 from tests import poison, triton_cases
 from tests.gpu_record import GpuRecorder
+from tests.quick_compiles import quick_compiles
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -64,11 +65,10 @@ def _memory_pool():
 
 @pytest.fixture(scope="module", autouse=True)
 def _quick_compiles(request):
-    """Test programs are long and their arrays tiny, so on a CPU nearly all of the time would go to LLVM."""
     is_quick = jax.default_backend() == "cpu" and not request.node.get_closest_marker("optimised")
-    jax.config.update("jax_disable_most_optimizations", is_quick)
     gc.freeze()  # Tracing sets off many collections, and each would visit all that earlier modules have left.
-    yield
+    with quick_compiles() if is_quick else contextlib.nullcontext():
+        yield
     gc.unfreeze()
 
 
