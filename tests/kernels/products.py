@@ -69,8 +69,8 @@ def _multiply(problem, arrays, a, b):
     return product
 
 
-def assert_matches_float64(problem, arrays, results, product_error=0.0):
-    """`product_error` is relative to each term, for operands that are rounded on their way."""
+def float64_results(problem, arrays, product_error=0.0):
+    """Each with its error. `product_error` is relative to each term, for operands that are rounded on their way."""
     a = _dequantized(problem, arrays, "a")
     bias, residual = (oracle.widen(arrays.get(name, 0.0)) for name in ("bias", "residual"))
 
@@ -85,9 +85,12 @@ def assert_matches_float64(problem, arrays, results, product_error=0.0):
     if problem.gate:
         up, up_error = saved[0]
         out, error = out * up, error * (np.abs(up) + up_error) + np.abs(out) * up_error
-    expected = [(out + residual, error + oracle.FLOAT32_EPS * np.abs(residual)), *saved * problem.return_preactivation]
+    return [(out + residual, error + oracle.FLOAT32_EPS * np.abs(residual)), *saved * problem.return_preactivation]
+
+
+def assert_matches_float64(problem, arrays, results, product_error=0.0):
     dtype = jnp.dtype(problem.out.dtype)
-    for result, (exact, error) in zip(results, expected, strict=True):
+    for result, (exact, error) in zip(results, float64_results(problem, arrays, product_error), strict=True):
         exact = np.broadcast_to(exact, problem.out.shape)
         oracle.assert_within(result, exact, error + oracle.one_rounding(np.abs(exact) + error, dtype), dtype)
 

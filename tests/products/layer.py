@@ -13,8 +13,8 @@ import numpy as np
 import jaxkern
 from tests import oracle
 from tests.oracle import normal, widen
+from tests.quantize.blocks import E4M3, quantize, spread
 
-E4M3, E5M2 = jnp.float8_e4m3fn, jnp.float8_e5m2
 BY_ROW, BY_SQUARE = (1, 128), (128, 128)
 # cos stands for a function of the caller's. It is not zero at zero, as a row in no group must stay.
 ACTIVATIONS = oracle.ACTIVATIONS | {jnp.cos: np.cos}
@@ -30,11 +30,6 @@ def operands(m, n, k, *, groups=None, gated=False, dtype=jnp.bfloat16):
     return {"a": normal((m, k), dtype, seed=1), "b": weights["b"]} | ({"gate": weights["gate"]} if gated else {})
 
 
-def _by_element(scales, block, shape):
-    rows, columns = (np.arange(size) // (edge or max(size, 1)) for size, edge in zip(shape[-2:], block, strict=True))
-    return scales[..., rows[:, None], columns] if np.ndim(scales) else scales
-
-
 def scaled(shape, block, dtype=E4M3, *, seed=0, std=1.0, scale_dtype=np.float32):
     """Scales differ tenfold, so a block that took its neighbour's would show."""
     counts = (-(-size // edge) if edge else 1 for size, edge in zip(shape[-2:], block, strict=True))
@@ -45,18 +40,13 @@ def scaled(shape, block, dtype=E4M3, *, seed=0, std=1.0, scale_dtype=np.float32)
 def exact(x):
     if not isinstance(x, jaxkern.Scaled):
         return widen(x)
-    return widen(x.values) * _by_element(widen(x.scales), x.block, x.values.shape)
+    scales = spread(x.scales, x.values.shape, x.block) if np.ndim(x.scales) else x.scales
+    return widen(x.values) * scales
 
 
 def in_fp8(matrix, block):
     """What `fp8_block` multiplies in place of this matrix."""
-    matrix, result = matrix.astype(np.float32), np.zeros(matrix.shape)
-    for row in range(0, matrix.shape[0], block[0]):
-        for column in range(0, matrix.shape[1], block[1]):
-            part = np.s_[row : row + block[0], column : column + block[1]]
-            if scale := np.abs(matrix[part]).max() / np.float32(448):
-                result[part] = widen((matrix[part] * (np.float32(1) / scale)).astype(E4M3)) * scale
-    return result
+    return exact(jaxkern.Scaled(*quantize(matrix, block), block)) if matrix.size else matrix
 
 
 def spans(sizes, rows, offset=0, count=None):

@@ -14,8 +14,6 @@ from tests.oracle import normal
 from tests.products.layer import (
     BY_ROW,
     BY_SQUARE,
-    E4M3,
-    E5M2,
     assert_layer_close,
     both_passes,
     check_dense,
@@ -23,8 +21,9 @@ from tests.products.layer import (
     operands,
     scaled,
 )
+from tests.quantize.blocks import E4M3, E5M2, E8M0
 
-WHOLE, E8M0 = (None, None), jnp.float8_e8m0fnu
+WHOLE = (None, None)
 M, N, K = 136, 200, 264  # Partial blocks along every axis.
 NT = {"transpose_b": True}
 # Each operand's block as it is read, its type and that of its scales, and the layout in which they are stored.

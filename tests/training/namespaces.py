@@ -19,10 +19,20 @@ ACTIVATIONS = {
 }
 
 
-def plain_gemm(a, b, *, transpose_a=False, transpose_b=False, bias=0, activation=None, residual=0):
+def plain_gemm(a, b, *, transpose_a=False, transpose_b=False, bias=0, activation=None, gate=None, residual=0):
     with jax.numpy_rank_promotion("allow"):
         product = jnp.matmul(a.mT if transpose_a else a, b.mT if transpose_b else b)
-        return ACTIVATIONS.get(activation, activation)(product + bias) + residual
+        if gate is None:
+            return ACTIVATIONS.get(activation, activation)(product + bias) + residual
+        of_gate = plain_gemm(a, gate, transpose_a=transpose_a, transpose_b=transpose_b, activation=activation)
+        return of_gate * (product + bias) + residual
+
+
+def plain_ragged_dot(lhs, rhs, group_sizes, *, group_offset=0, **epilogue):
+    """Every row times every matrix, and then a choice."""
+    groups = jnp.searchsorted(jnp.cumsum(group_sizes), jnp.arange(len(lhs)), side="right", method="compare_all")
+    is_own = jax.nn.one_hot(groups - group_offset, len(rhs), dtype=lhs.dtype)
+    return jnp.einsum("mg,gmn->mn", is_own, plain_gemm(lhs, rhs, **epilogue))
 
 
 def plain_attention(
@@ -40,9 +50,10 @@ def plain_attention(
     return (output, jax.nn.logsumexp(scores, axis=-1)) if return_residual else output
 
 
-PLAIN = SimpleNamespace(gemm=plain_gemm, attention=plain_attention)
+PLAIN = SimpleNamespace(gemm=plain_gemm, ragged_dot=plain_ragged_dot, attention=plain_attention)
 OURS = SimpleNamespace(
     gemm=functools.partial(jaxkern.gemm, implementation="cuda"),
+    ragged_dot=functools.partial(jaxkern.ragged_dot, implementation="cuda"),
     attention=functools.partial(jaxkern.attention, implementation="cuda"),
 )
 

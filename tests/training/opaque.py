@@ -9,15 +9,20 @@ import itertools
 from collections import namedtuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from jaxkern.dispatch.attention import ATTENTION_BACKWARD_RULES, ATTENTION_RULES
-from jaxkern.dispatch.gemm import GEMM_RULES
+from jaxkern.dispatch.gemm import GEMM_RULES, RAGGED_DOT_RULES
+from jaxkern.dispatch.quantize import QUANTIZE_RULES
 from jaxkern.dispatch.rules import Decision
 from jaxkern.ops import primitive
 from jaxkern.plan.problem import AttentionProblem, GemmProblem, dropout_threshold
+from jaxkern.plan.quantize import SPAN_ROWS, QuantizeProblem
 from tests import oracle
+from tests.kernels import products
+from tests.quantize import blocks
 from tests.training.host_call import host_call
 
 Launch = namedtuple("Launch", "op problem request")
@@ -46,7 +51,7 @@ def installed():
 
     with pytest.MonkeyPatch.context() as patch, jax.default_device(jax.devices("cpu")[0]):
         patch.setattr(primitive, "run_plan", run_plan)
-        for rules in (GEMM_RULES, ATTENTION_RULES, ATTENTION_BACKWARD_RULES):
+        for rules in (GEMM_RULES, RAGGED_DOT_RULES, QUANTIZE_RULES, ATTENTION_RULES, ATTENTION_BACKWARD_RULES):
             patch.setattr(rules, "choose", choosing_the_stand_in(rules, rules.choose))
         yield launches
     jax.clear_caches()
@@ -54,7 +59,9 @@ def installed():
 
 def result_arrays(problem):
     if isinstance(problem, GemmProblem):
-        return [problem.out] * (1 + problem.return_preactivation)
+        return [problem.out] * (1 + problem.return_preactivation * (2 if problem.gate else 1))
+    if isinstance(problem, QuantizeProblem):
+        return list(problem.results.values())
     if isinstance(problem, AttentionProblem):
         return [problem.out, problem.residual][: 1 + problem.return_residual]
     return [*itertools.compress(problem.gradients, problem.wanted), *filter(None, [problem.d_bias, problem.d_slopes])]
@@ -66,10 +73,33 @@ def _read(buffers, *arrays):
 
 
 def _gemm(problem, buffers):
-    a, b, bias, residual = _read(buffers, problem.a, problem.b, problem.bias, problem.residual)
-    affine = {"transpose_a": problem.transpose_a, "transpose_b": problem.transpose_b, "bias": bias}
-    result = oracle.gemm(a, b, activation=problem.activation, residual=residual, **affine)
-    return [result, oracle.gemm(a, b, **affine)][: 1 + problem.return_preactivation]
+    arrays = dict(zip(problem.operands, _read(buffers, *problem.operands.values()), strict=True))
+    assert problem.has_fp8 or problem.a.dtype == problem.b.dtype
+    assert not (problem.ragged and (problem.bias or problem.residual))
+    assert not (problem.ragged == "m" and problem.transpose_a)
+    if problem.ragged == "k" and problem.layout != "tn":
+        assert (problem.layout, problem.has_fp8) == ("nt", True)
+        assert not any((arrays.get(name, np.int32(0)) % SPAN_ROWS).any() for name in ("group_sizes", "first_row"))
+    return [exact for exact, _ in products.float64_results(problem, arrays)]
+
+
+def _padded_groups(x, spans):
+    """What a kernel need not write is NaN."""
+    padded = np.full((len(spans), SPAN_ROWS, x.shape[-1]), np.nan)
+    for rows, (first, count, is_grouped) in zip(padded, spans, strict=True):
+        if is_grouped:
+            rows[:count], rows[count:] = x[first : first + count], 0
+    return padded.reshape(-1, x.shape[-1])
+
+
+def _quantize(problem, buffers):
+    def copies(x, spans=None):
+        grouped = x if spans is None else _padded_groups(x, spans[: problem.grouped_spans])
+        for matrix in itertools.compress((x, grouped.T), (problem.plain, problem.transposed)):
+            yield from blocks.quantize(matrix, problem.block, *map(jnp.dtype, (problem.dtype, problem.scale_dtype)))
+
+    members = _by_sequence(problem.batch, buffers, {"x": problem.x, "spans": problem.spans})
+    return _stacked(problem.batch, [list(copies(**member)) for member in members])
 
 
 def _by_sequence(batch, buffers, arrays):
@@ -140,4 +170,10 @@ def _attention_backward(problem, buffers):
     ]
 
 
-KERNELS = {"gemm": _gemm, "attention": _attention, "attention_backward": _attention_backward}
+KERNELS = {
+    "gemm": _gemm,
+    "ragged_dot": _gemm,
+    "quantize": _quantize,
+    "attention": _attention,
+    "attention_backward": _attention_backward,
+}
