@@ -17,10 +17,12 @@ def _half_from_e4m3(byte):
 
 @triton.jit
 def widen(tile, dtype: tl.constexpr):
-    """Exact. An int8 tile holds e4m3. Going by float16 keeps infinities, which Triton's cast to bfloat16 may lose."""
+    """Exact. Going by float16 keeps infinities, which Triton's cast to bfloat16 may lose."""
     if tile.dtype == tl.int8:
         tile = _half_from_e4m3(tile)
-    elif tile.dtype.is_fp8():
+    elif tile.dtype == tl.uint8:  # e5m2 is the upper byte of a half.
+        tile = (tile.to(tl.uint16) << 8).to(tl.float16, bitcast=True)
+    else:
         tile = tile.to(tl.float16)
     return tile.to(dtype)
 

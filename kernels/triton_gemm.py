@@ -74,6 +74,23 @@ def _multiply(a, b, gate, at, origin, steps, end, plan: tl.constexpr):
 
 
 @triton.jit
+def _make_tile_along_k(a, b, spans, epilogue, at, plan: tl.constexpr):
+    _, start, end = read_span(spans, at[0])
+    if plan.A.transposed:
+        origin, steps = start, count_blocks(end - start, plan.depth)
+    else:  # Groups hold whole steps, so no load has to stop at an end.
+        first = count_blocks(start, plan.depth)
+        origin, steps = first * plan.depth, count_blocks(end, plan.depth) - first
+    # An empty group is zero whatever its scales are. It has its own epilogue, since the assembler would serialise the
+    # products of a loop that may be skipped.
+    if steps > 0:
+        total, _gate = _multiply(a, b, None, at, origin, steps, end if plan.A.transposed else None, plan)
+        finish(total, None, epilogue, at, None, plan.Epilogue)
+    else:
+        finish(tl.zeros((plan.rows, plan.columns), tl.float32), None, epilogue, at, None, plan.Epilogue)
+
+
+@triton.jit
 def _make_tile(a, b, gate, spans, epilogue, index, plan: tl.constexpr):
     """Operands see a group as one more batch axis. Results see it so along k, and a part of a split k likewise."""
     matrix, tile_row, tile_column = _locate(index, plan.Raster)
@@ -85,16 +102,7 @@ def _make_tile(a, b, gate, spans, epilogue, index, plan: tl.constexpr):
             total, gate_total = _multiply(a, b, gate, at, 0, plan.steps, None, plan)
             finish(total, gate_total if plan.gated else None, epilogue, (matrix, row, column), end, plan.Epilogue)
     elif plan.ragged == "k":
-        _, start, end = read_span(spans, matrix)
-        if plan.A.transposed:
-            steps = count_blocks(end - start, plan.depth)
-            total, _gate = _multiply(a, b, gate, (matrix, row, column), start, steps, end, plan)
-        else:  # Groups hold whole steps.
-            first = count_blocks(start, plan.depth)
-            steps = count_blocks(end, plan.depth) - first
-            total, _gate = _multiply(a, b, gate, (matrix, row, column), first * plan.depth, steps, None, plan)
-        # An empty group is zero whatever its scales are.
-        finish(tl.where(steps > 0, total, 0.0), None, epilogue, (matrix, row, column), None, plan.Epilogue)
+        _make_tile_along_k(a, b, spans, epilogue, (matrix, row, column), plan)
     else:
         batch, first, steps = matrix, 0, plan.steps
         if plan.parts > 1:

@@ -41,11 +41,9 @@ def _check_saving(problem: GemmProblem, rewritten: Rewritten, target: Target, ti
     """Fusing a gate or block scales must save more than the product could lose to cuBLAS."""
     if rewritten.problem.element_types != problem.element_types:
         return Declined("would dequantize an operand first, as XLA does")
-    copies = [problem.a] * problem.transpose_a + [problem.b, problem.gate] * (not problem.transpose_b)
-    copied = sum(array.bytes for array in copies if array and rewritten.rewrites)
-    cycles = estimate_cycles(fold_batch(rewritten.problem), target, tile) + pass_cycles(target, 2 * copied) * bool(
-        copied
-    )
+    cycles = estimate_cycles(fold_batch(rewritten.problem), target, tile)
+    if rewritten.rewrites:
+        cycles += pass_cycles(target, rewritten.moved_bytes)
     if cycles > unfused_cycles(problem, target):
         return Declined(f"saves too few bytes and launches at k = {problem.k} to be sure of beating XLA's own products")
     return None

@@ -102,10 +102,10 @@ def copied_operands(problem: GemmProblem, target: Target, tile: TritonTile) -> t
 
 def restaged_bytes(problem: GemmProblem, target: Target, tile: TritonTile) -> int:
     """What a step writes back to shared memory for its products, after widening or transposing it in registers."""
-    if not multiplies_from_shared_memory(problem, target, tile.rows):
+    itemsize, in_place = product_itemsize(problem, target), multiplies_from_shared_memory(problem, target, tile.rows)
+    if not (in_place or problem.full_precision):
         return 0
-    itemsize = product_itemsize(problem, target)
-    is_turned = itemsize == 4 and problem.ragged == "k" and problem.transpose_a
+    is_turned = in_place and itemsize == 4 and problem.ragged == "k" and problem.transpose_a
     sides = ((problem.a, tile.rows), (problem.b, count_products(problem) * tile.columns))
     return sum(size for array, size in sides if is_turned or array.itemsize < itemsize) * tile.depth * itemsize
 
@@ -182,18 +182,14 @@ def _transposed_copy(builder: PlanBuilder, operand: Buffer, target: Target) -> B
     batch, columns, rows = source.array.shape
     columns += row_padding(replace(source.array, shape=(columns,)))
     copy = builder.scratch(replace(source.array, shape=(batch, rows, columns)))
-    box, tile_rows, tile_columns = (
-        (1, _COPY_SIZE, _COPY_SIZE),
-        ceil_div(rows, _COPY_SIZE),
-        ceil_div(columns, _COPY_SIZE),
-    )
+    box, down, across = (1, _COPY_SIZE, _COPY_SIZE), ceil_div(rows, _COPY_SIZE), ceil_div(columns, _COPY_SIZE)
     launch = triton_launch(
         f"jaxkern_transpose_triton_{rows}x{columns}",
         "triton_gemm.transpose",
         target,
-        Constants.of(size=_COPY_SIZE, Raster=Constants.of(rows=tile_rows, columns=tile_columns, band=1)),
+        Constants.of(size=_COPY_SIZE, Raster=Constants.of(rows=down, columns=across, band=1)),
         arguments={"source": tiles_of(source, box, target, tma=False), "copy": tiles_of(copy, box, target, tma=False)},
-        grid=(batch * tile_rows * tile_columns, 1, 1),
+        grid=(batch * down * across, 1, 1),
         warps=_COPY_WARPS,
         stages=1,
         shared_bytes=_COPY_SIZE**2 * source.array.itemsize,
@@ -216,14 +212,14 @@ def _describe_factor(
     # each once more.
     tma = not (problem.full_precision or (problem.ragged == "k" and problem.transpose_a))
     tiles = tiles_of(factor.matrices, box, target, tma=tma, on_grid=side == "b" or problem.ragged != "m")
-    scales, array = factor.scales and factor.scales.array, problem.operands[name]
+    array, scales = problem.operands[name], Constants(())
+    if factor.scales:
+        scales = scale_constants(problem, side, factor.scales.array, size, _matrix_terms(problem, factor.scales.array))
     constants = Constants.of(
         transposed=factor.transposed,
         widened=array.dtype in FP8_TYPES and not multiplies_fp8(problem, target),
         batch=_matrix_terms(problem, array),
-        Scales=scale_constants(problem, side, scales, size, _matrix_terms(problem, scales))
-        if scales
-        else Constants(()),
+        Scales=scales,
     )
     return {"tiles": tiles, "scales": factor.scales}, constants
 

@@ -43,8 +43,8 @@ _PARTS = (2, 3, 4, 6, 8, 12, 16, 24, 32)
 _MIN_STEPS_IN_A_PART = 4
 _MAX_SPLIT_WAVES = 4  # Bounds the float32 parts to a few tiles for each SM, whatever the problem's size.
 _SM_REGISTERS, _THREAD_REGISTERS = 65536, 255
-_ADDRESS_REGISTERS, _OTHER_REGISTERS = 24, 48
-_LEAST_SHARE_OF_CUBLAS = 0.75  # Of its speed, which the dense product has reached on every shape of the benchmark.
+_ADDRESS_REGISTERS_PER_OPERAND, _OTHER_REGISTERS = 12, 48
+_LEAST_SHARE_OF_CUBLAS = 0.75  # Of its speed, which is what the dense product has on the benchmark's worst shape.
 _INVARIANT_ROWS = 512  # Between decoding and prefill, since one tile must serve both.
 
 
@@ -91,7 +91,8 @@ def _registers(problem: GemmProblem, target: Target, tile: TritonTile) -> int:
     operands = restaged_bytes(problem, target, tile)
     if not multiplies_from_shared_memory(problem, target, tile.rows):
         operands = (tile.rows + products * tile.columns) * tile.depth * product_itemsize(problem, target)
-        operands = operands * (4 if problem.full_precision else 1) + 4 * _ADDRESS_REGISTERS * threads
+        operands *= 4 if problem.full_precision else 1
+        operands += 4 * _ADDRESS_REGISTERS_PER_OPERAND * (1 + products) * threads
     halves = bool(problem.residual or row_padding(problem.out)) * count_results(problem)
     elements = tile.rows * tile.columns
     in_loop = operands // 4 + products * elements * promotes(problem, target)
@@ -121,7 +122,8 @@ def _shapes(problem: GemmProblem, target: Target) -> Iterator[tuple[int, int, in
 
 
 def candidate_tiles(problem: GemmProblem, target: Target, *, may_split: bool = True) -> Iterator[TritonTile]:
-    may_persist = target.arch == "sm_90" and not (problem.ragged or problem.has_fp8)
+    # Under a gate, the assembler serialises the products of a flattened loop.
+    may_persist = target.arch == "sm_90" and not (problem.ragged or problem.has_fp8 or problem.gate)
     may_split = may_split and not (problem.ragged or problem.gate)
     for tile in (
         TritonTile(rows, columns, depth, warps, stages)
@@ -244,18 +246,8 @@ def unfused_cycles(problem: GemmProblem, target: Target) -> float:
     """
     itemsize = max(2, problem.a.itemsize, problem.b.itemsize)
     a, b = (replace(array, dtype=wide_type(problem), itemsize=itemsize) for array in (problem.a, problem.b))
-    plain = fold_batch(
-        GemmProblem(
-            a,
-            b,
-            None,
-            None,
-            problem.out,
-            problem.transpose_a,
-            problem.transpose_b,
-            full_precision=problem.full_precision,
-        )
-    )
+    plain = GemmProblem(a, b, None, None, problem.out, problem.transpose_a, problem.transpose_b)
+    plain = fold_batch(replace(plain, full_precision=problem.full_precision))
     products, expanded = count_products(problem), varying_depths(problem)
     passes = [problem.a.size * (1 + itemsize)] * ("a" in expanded)
     passes += [problem.b.size * (1 + itemsize)] * products * ("b" in expanded)

@@ -80,8 +80,9 @@ def rewritten_for_triton(problem: GemmProblem, target: Target, *, invariant: boo
 
 
 def as_loaded(buffer: Buffer, target: Target) -> Buffer:
-    """Types that Triton lacks are loaded as bytes, which `triton_fp8.py` tells apart by their sign."""
-    names = {"float8_e8m0fnu": "uint8"} | ({} if has_fp8_cores(target) else {"float8_e4m3fn": "int8"})
+    """What Triton cannot convert on this GPU is loaded as bytes. `triton_fp8.py` takes signed ones for e4m3."""
+    values = {} if has_fp8_cores(target) else {"float8_e4m3fn": "int8", "float8_e5m2": "uint8"}
+    names = {"float8_e8m0fnu": "uint8", **values}
     return Buffer(buffer.number, replace(buffer.array, dtype=names.get(buffer.array.dtype, buffer.array.dtype)))
 
 

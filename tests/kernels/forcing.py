@@ -13,6 +13,7 @@ import jax.numpy as jnp
 
 from jaxkern.runtime.call import run_plan
 from tests import oracle
+from tests.conftest import has_hopper
 from tests.plan.problems import H100, constants
 
 
@@ -26,8 +27,9 @@ def filled(array, seed, std=1.0):
 
 
 def run(plan, *operands):
-    """Absent operands are left out of the call."""
-    return jax.device_get(jax.jit(functools.partial(run_plan, plan))(*(x for x in operands if x is not None)))
+    """Absent operands are left out of the call. Without a GPU, Triton's kernels are interpreted."""
+    call = jax.jit(functools.partial(run_plan, plan, interpret=not has_hopper()))
+    return jax.device_get(call(*(x for x in operands if x is not None)))
 
 
 def assert_takes_path(launch, path):

@@ -1,11 +1,9 @@
 """The Triton product: compiled for each GPU, and run with tiles that dispatch would not choose for small problems."""
 
 import functools
-import re
 from dataclasses import replace
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -13,12 +11,10 @@ import jaxkern
 from jaxkern.compile.compiler import compile_kernel, compile_launch
 from jaxkern.plan.gemm_triton import TritonTile, plan_gemm
 from jaxkern.plan.target import NAMED_TARGETS
-from jaxkern.runtime.call import run_plan
 from tests import oracle
 from tests.checks import check_gemm, count_launches, each_layout, jitted, lower_for_cuda, spec
-from tests.conftest import has_hopper
-from tests.kernels.conftest import assert_parameters_match
-from tests.kernels.forcing import filled
+from tests.kernels.conftest import TRITON_PRODUCTS, assert_parameters_match, compile_within_resources
+from tests.kernels.products import assert_plan_is_right
 from tests.plan.problems import array, decide, gemm
 
 on_triton = pytest.mark.parametrize("implementation", [pytest.param("triton", marks=pytest.mark.triton)], indirect=True)
@@ -31,26 +27,17 @@ FAMILIES = {
     "tf32": gemm(4096, 4096, 4096, dtype="float32"),
     "float32": gemm(1024, 1024, 64, "NT", dtype="float32", full_precision=True),
 }
-PRODUCTS = {"a100": "mma.sync", "l40s": "mma.sync", "h100": "wgmma.mma_async", "b200": "tcgen05.mma"}
 
 
-@pytest.mark.parametrize("name", PRODUCTS)
+@pytest.mark.parametrize("name", TRITON_PRODUCTS)
 @pytest.mark.parametrize("family", [pytest.param("dense", marks=pytest.mark.smoke), *list(FAMILIES)[1:]])
 def test_each_family_compiles_for_each_gpu_within_its_resources(family, name):
     target = NAMED_TARGETS[name]
     plan = decide(FAMILIES[family], target, implementation="triton").plan
     assert len(plan.launches) == 1 + ("split" in family or (family == "tf32" and name in ("h100", "b200")))
-    for planned in plan.launches:
-        launch, compiled = compile_launch(planned), compile_kernel(planned.kernel)
-        assert launch.shared_bytes <= planned.shared_bytes <= target.shared_bytes
-        assert compiled.resources["tmem_columns"] <= 512
-        assert not compiled.slowdowns
-        assert_parameters_match(launch, compiled.ptx)
-        assert re.search(rf"\.reqntid {launch.threads}\b", compiled.ptx)
-
-    ptx = next(compile_kernel(each.kernel).ptx for each in plan.launches if "gemm" in each.kernel.name)
-    expected = {"skinny and split": {"mma.sync"}, "float32": set()}.get(family, {PRODUCTS[name]})
-    assert {instruction for instruction in PRODUCTS.values() if instruction in ptx} == expected
+    ptx = compile_within_resources(plan, target)
+    expected = {"skinny and split": {"mma.sync"}, "float32": set()}.get(family, {TRITON_PRODUCTS[name]})
+    assert {instruction for instruction in TRITON_PRODUCTS.values() if instruction in ptx} == expected
     assert ("cp.async.bulk.tensor" if name in ("h100", "b200") and family != "float32" else "cp.async.cg") in ptx
     assert family == "epilogue" or "ld.global" not in ptx, "an operand is not copied asynchronously"
 
@@ -95,16 +82,7 @@ FORCED = {
 @pytest.mark.parametrize(("name", "problem", "tile"), FORCED.values(), ids=FORCED)
 def test_a_forced_tile_gives_the_product(name, problem, tile):
     plan = plan_gemm(problem, replace(NAMED_TARGETS[name], sm_count=3), tile)
-    a, b = filled(problem.a, 1), filled(problem.b, 2, problem.k**-0.5)
-    bias, residual = filled(problem.bias, 3), filled(problem.residual, 4)
-    operands = [x for x in (a, b, bias, residual) if x is not None]
-    result, *preactivation = jax.jit(functools.partial(run_plan, plan, interpret=not has_hopper()))(*operands)
-    affine = {"transpose_a": problem.transpose_a, "transpose_b": problem.transpose_b, "bias": bias}
-    rest = {"activation": problem.activation, "residual": residual, "out_dtype": jnp.dtype(problem.out.dtype)}
-    oracle.assert_gemm_close(result, a, b, **affine, **rest)
-    assert len(preactivation) == problem.return_preactivation
-    for saved in preactivation:
-        oracle.assert_gemm_close(saved, a, b, **affine)
+    assert_plan_is_right(problem, plan)
 
 
 @on_triton
