@@ -57,6 +57,10 @@ def _refuse_derivative(*_: Any) -> NoReturn:
     raise TypeError('A product with quantization="fp8_block" has no second derivative.')
 
 
+def _refuse_transpose(*_: Any) -> NoReturn:
+    raise TypeError('A product with quantization="fp8_block" rounds its operands, so is not linear. Use jax.vjp.')
+
+
 def _quantized(
     policy: Policy, x: jax.Array, block: tuple[int, int], plain: bool, transposed: bool, **groups: Any
 ) -> _Copies:
@@ -215,6 +219,7 @@ def _gradients(
 def _composites(ragged: str | None, name: str) -> tuple[Composite, Composite]:
     forward = Composite(f"fp8_{name}", RANKS[ragged], _expand_product)
     forward.define_jvp(_product_jvp)
+    forward.define_transpose(_refuse_transpose)
     ranks = RANKS[ragged] | {f"d_{operand}": RANKS[ragged][operand] for operand in ("a", "b", "gate")}
     tangents = Composite(f"fp8_{name}_tangents", ranks, _expand_tangents)
     tangents.define_jvp(_tangents_jvp)

@@ -151,11 +151,11 @@ def _transpose(
     if is_gated and cotangent is None and linear.keys() == {"a"}:
         terms = [(x, name) for x, name in zip(of_saved, ("b", "gate"), strict=True) if x is not None]
         return {"a": _gradient(policy, keywords, "a", linear["a"], terms)}
-    if {"a", "b"} <= linear.keys() or ((keywords["activation"] or is_gated) and linear.keys() != {"residual"}):
-        name, epilogue = PRODUCTS[keywords.get("ragged")].name, "a gate and " * is_gated
-        raise TypeError(
-            f"{name} with {epilogue}activation={keywords['activation']!r} is not linear in {' and '.join(linear)}"
-        )
+    operation, names = PRODUCTS[keywords.get("ragged")].name, " and ".join(linear)
+    if is_gated and linear.keys() != {"residual"}:
+        raise TypeError(f"{operation} with a gate has no transpose in {names}. Use jax.vjp.")
+    if {"a", "b"} <= linear.keys() or (keywords["activation"] and linear.keys() != {"residual"}):
+        raise TypeError(f"{operation} with activation={keywords['activation']!r} is not linear in {names}")
     if cotangent is None:
         return {}
     found = {name: sum_to(cotangent, x.shape, x.dtype) for name, x in linear.items() if name in ("bias", "residual")}

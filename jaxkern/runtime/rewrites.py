@@ -11,7 +11,7 @@ from jaxkern.plan.plan import Dequantize, PadRows, Rewrite, Transpose
 
 def dequantize(values: jax.Array, scales: jax.Array, block: tuple[int, int], dtype: DTypeLike) -> jax.Array:
     """Multiplies in float32 or wider, and rounds once. The leading axes of `values` and `scales` broadcast."""
-    wide = jnp.promote_types(dtype, jnp.float32)
+    wide = dtype if jnp.dtype(dtype).itemsize > 4 else jnp.float32
     factors = scales.astype(wide)
     for axis, edge in zip((-2, -1), block, strict=True):
         if factors.shape[axis] > 1:
