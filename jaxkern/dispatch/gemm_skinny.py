@@ -21,13 +21,20 @@ def _streams_its_matrix(problem: GemmProblem, cycles: float) -> bool:
     return problem.n > 1 and not is_copied and start <= memory and cycles <= _VECTOR_SLACK * (start + memory)
 
 
+def _most_rows(problem: GemmProblem) -> int:
+    """For each matrix of B. Beyond these the dense kernel is as fast, which its estimate of DRAM's time would hide."""
+    if problem.ragged:
+        return 16 if problem.has_fp8 else 1
+    return MAX_ROWS // 2 if problem.has_fp8 or problem.gate else MAX_ROWS
+
+
 def _check_shape(problem: GemmProblem, target: Target) -> Declined | None:
     """For a problem that the kernel takes as it is, with its batch folded."""
     if widens(problem):  # The dense kernel would need a copy of B.
         return None
-    if problem.m > MAX_ROWS * problem.groups:
-        each = f" for each of {problem.groups} groups" if problem.ragged else ""
-        return Declined(f"takes up to {MAX_ROWS} rows{each}, not {problem.m}")
+    if problem.m > (most := _most_rows(problem) * problem.groups):
+        groups = f" in {problem.groups} groups" if problem.ragged else ""
+        return Declined(f"takes up to {most} rows{groups}, not {problem.m}")
     if problem.n > MAX_COLUMNS * target.sm_count:
         return Declined("has a CTA for each tile, and B is so wide that they would need more than one wave")
     return None

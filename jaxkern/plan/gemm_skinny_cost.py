@@ -3,7 +3,7 @@
 Every tile reads B once from DRAM. They differ in how evenly the SMs share that, how often A is read again from the L2,
 and what is left to do after the last byte. The weights began as a least-squares fit to 260 tiles timed on an H200.
 Those of lines, rereading and large clusters were then set by hand, since few tiles that left SMs idle were timed.
-Those of fp8 and groups come from counts of instructions.
+Those of fp8 and groups come from counts of instructions, checked against 68 more tiles.
 """
 
 import functools
@@ -163,9 +163,9 @@ def _consumer_cycles(problem: GemmProblem, tile: SkinnyTile, together: int, weig
     widening = weights.widened_line * MMA_ROWS * widens(problem) / (2 if problem.a.dtype == "float16" else 1)
     promotion = weights.promoted_row * tile.rows * promotes(problem) * (2 if problem.a_scales else 1)
     arithmetic = blocks * tile.consumers * (widening + promotion)
-    # A warpgroup does one thing at a time, so only others can fill the unit that it leaves idle.
+    # As timed, products and arithmetic add up. Other warpgroups hide only the waits.
     in_turn = (products + arithmetic + blocks * tile.consumers * weights.step) / groups
-    return products + arithmetic, slowest(products, arithmetic, in_turn), read_lines
+    return products + arithmetic, slowest(products + arithmetic, in_turn), read_lines
 
 
 def estimate_cycles(
