@@ -45,7 +45,7 @@ def count_tiles(problem: GemmProblem, columns: int) -> int:
 
 
 def best_tile(original: GemmProblem, target: Target) -> PairTile:
-    """The fewest cycles in all waves, where a step takes as long as its products or its loads. A tie goes to the wider."""
+    """The fewest cycles in all waves, where a step lasts as long as its products or its loads. Ties go to the wider."""
     problem = fold_batch(original)
 
     def cycles(columns: int) -> float:

@@ -26,7 +26,7 @@ def reason(rule, problem, target=H100):
 
 def test_every_rule_has_a_typical_problem_here():
     every_rule = [rule for rules in RULES.values() for rule in rules.by_name.values()]
-    assert {rule.name for rule in every_rule if rule.implementation == "cuda"} == set(TYPICAL)
+    assert {rule.name for rule in every_rule if rule.name.startswith("sm90")} == set(TYPICAL)
 
 
 @pytest.mark.parametrize("asked", [{}, {"strict": True}, {"deterministic": True}, {"implementation": "cuda"}], ids=str)
