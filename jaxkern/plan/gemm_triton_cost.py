@@ -36,6 +36,7 @@ _SHAPES = ((128, 256, 8), (256, 128, 8), (128, 128, 8), (128, 128, 4), (128, 64,
 _PROMOTING_SHAPES = ((128, 64, 8), (64, 32, 4))  # For a gate, whose two sums each have a step's product beside them.
 _SKINNY_SHAPES = ((32, 128, 4), (32, 64, 4), (16, 128, 4), (16, 64, 4))
 _MOST_SKINNY_ROWS = 128
+_MOST_GATED_ELEMENTS = 128 * 128  # With operands in registers, larger tiles spill inside the loop.
 _DEPTH_BYTES = (64, 128, 256)
 _SWIZZLE_BYTES = 128  # Products that read shared memory are at their best with rows of this length.
 _STAGES = (3, 4, 5)
@@ -105,7 +106,7 @@ def _resident_ctas(problem: GemmProblem, target: Target, tile: TritonTile) -> in
 
 
 def _depths(problem: GemmProblem, target: Target, rows: int) -> list[int]:
-    lengths = _DEPTH_BYTES
+    lengths: tuple[int, ...] = _DEPTH_BYTES
     if problem.full_precision:  # Scalar products hold a step in registers.
         lengths = lengths[:1]
     elif multiplies_from_shared_memory(problem, target, rows):
@@ -116,7 +117,9 @@ def _depths(problem: GemmProblem, target: Target, rows: int) -> list[int]:
 def _shapes(problem: GemmProblem, target: Target) -> Iterator[tuple[int, int, int]]:
     rows = problem.m // problem.groups if problem.ragged == "m" else problem.m
     for height, width, warps in (*_SHAPES, *_SKINNY_SHAPES * (rows <= _MOST_SKINNY_ROWS)):
-        yield height, width // count_products(problem), warps
+        may_spill = problem.gate and not multiplies_from_shared_memory(problem, target, height)
+        if not (may_spill and height * width > _MOST_GATED_ELEMENTS):
+            yield height, width // count_products(problem), warps
     if promotes(problem, target):
         yield from _PROMOTING_SHAPES
 

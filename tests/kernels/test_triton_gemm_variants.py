@@ -24,7 +24,7 @@ SMALL, SHORT = TritonTile(64, 64, 64, 4, 3), TritonTile(16, 64, 64, 4, 3)
 DEEP, SHALLOW = replace(SMALL, depth=128), replace(SMALL, depth=32)
 
 FAMILIES = {
-    "gated experts": gated(grouped(gemm(16384, 1024, 2048, activation="silu"), 64, has_first_row=True)),
+    "gated experts": gated(grouped(gemm(16384, 1024, 2048, **SWIGLU), 64, has_first_row=True)),
     "weight gradients": grouped(gemm(2048, 1024, 16384, "TN"), 64, "k"),
     "block scales": scaled(gemm(4096, 7168, 2048, "NT")),
     "scaled weights": with_fp8_weight(gemm(16, 7168, 2048, "NT")),
