@@ -6,6 +6,8 @@
 //   scheduler --tiles--> all others      loaders --operands--> multiplier --accumulators--> epilogue
 //
 // The scheduler and the multiplier are in the even CTA alone. The epilogue is Hopper's, on the same Fragments.
+// With a gate, the even CTA loads all of B's columns and the odd one the gate's, so one instruction makes both
+// products.
 #include "gemm_epilogue.cuh"
 #include "gemm_operands.cuh"
 #include "plan.cuh"
@@ -47,7 +49,8 @@ DEVICE void load_scales(const TensorMap& map, const PairedOperands& ring, u32 ba
   tma::load(ring.data() + Layout::offset, map, {0, int(step), int(matrix * Layout::strips + strip)}, ring.full());
 }
 
-DEVICE void load(const TensorMap& a, const TensorMap& b, const TensorMap& a_scales, const TensorMap& b_scales) {
+DEVICE void load(const TensorMap& a, const TensorMap& b, const TensorMap& gate, const TensorMap& a_scales,
+                 const TensorMap& b_scales) {
   Tiles<1> tiles;
   PairedOperands ring;
   for (u32 tile; (tile = tiles.next()) != NO_TILE;) {
@@ -56,9 +59,13 @@ DEVICE void load(const TensorMap& a, const TensorMap& b, const TensorMap& a_scal
       cluster::wait(ring.empty(), ring.phase() ^ 1);
       // The odd CTA's bytes may land first. The phase stays open until this arrival.
       if (pair_rank() == 0) ring.Operands::full().arrive_expecting(Plan::pair_step_bytes);
-      const u32 own_columns = at.column + pair_rank() * (Plan::tile_columns / PAIR);
-      load_operand<Plan::A>(a, ring, at.batch, at.row, step * Plan::step_depth);
-      load_operand<Plan::B>(b, ring, at.batch, own_columns, step * Plan::step_depth);
+      const u32 depth = step * Plan::step_depth;
+      load_operand<Plan::A>(a, ring, at.batch, at.row, depth);
+      if (Plan::gated && pair_rank() == 1) {
+        load_operand<Plan::Gate>(gate, ring, at.batch, at.column, depth);
+      } else {
+        load_operand<Plan::B>(b, ring, at.batch, at.column + pair_rank() * (Plan::tile_columns / PAIR), depth);
+      }
       if constexpr (Plan::scaled) {  // Each CTA scales all of the tile's columns, so it needs all of B's scales.
         load_scales<Plan::AScales>(a_scales, ring, at.batch, at.row / Plan::tile_rows, step);
         load_scales<Plan::BScales>(b_scales, ring, at.batch, at.column / Plan::tile_columns, step);
@@ -133,7 +140,7 @@ DEVICE void finish(Output::Arrays arrays, u32 warp) {
     at.row += first_row;
     output.prefetch(at);
 
-    Fragment<Plan::tile_columns> product[1];
+    Fragment<Plan::mma_columns> product[1];
     cluster::wait(accumulators.full(), accumulators.phase());
     __syncwarp();
     tcgen05::fence_after_barrier();
@@ -148,9 +155,10 @@ DEVICE void finish(Output::Arrays arrays, u32 warp) {
 
 extern "C" __global__ void __launch_bounds__(Plan::threads, 1)
     KERNEL_NAME(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b,
-                const __grid_constant__ TensorMap a_scales, const __grid_constant__ TensorMap b_scales,
-                const __grid_constant__ TensorMap out_map, Plan::Output* out,
-                const __grid_constant__ TensorMap preactivation_map, Plan::Output* preactivation,
+                const __grid_constant__ TensorMap gate, const __grid_constant__ TensorMap a_scales,
+                const __grid_constant__ TensorMap b_scales, const __grid_constant__ TensorMap out_map,
+                Plan::Output* out, const __grid_constant__ TensorMap saved_map, Plan::Output* saved,
+                const __grid_constant__ TensorMap saved_gate_map, Plan::Output* saved_gate,
                 const Plan::Bias::Element* __restrict__ bias, const Plan::Residual::Element* __restrict__ residual) {
   const u32 warp = warp_index();
   if (warp == LOADER_WARP && elect_one()) tma::prefetch_maps(a, b, a_scales, b_scales, out_map);
@@ -164,12 +172,12 @@ extern "C" __global__ void __launch_bounds__(Plan::threads, 1)
 
   if (warp >= EPILOGUE_WARPS) {
     give_up_registers<Plan::producer_registers>();
-    if (warp == LOADER_WARP && elect_one()) load(a, b, a_scales, b_scales);
+    if (warp == LOADER_WARP && elect_one()) load(a, b, gate, a_scales, b_scales);
     if (warp == MULTIPLIER_WARP && pair_rank() == 0 && elect_one()) multiply();
     if (warp == SCHEDULER_WARP && pair_rank() == 0 && elect_one()) Scheduler().schedule({});
   } else {
     claim_registers<Plan::consumer_registers>();
-    finish({{out_map, out}, {preactivation_map, preactivation}, {out_map, nullptr}, out_map, bias, residual}, warp);
+    finish({{out_map, out}, {saved_map, saved}, {saved_gate_map, saved_gate}, out_map, bias, residual}, warp);
   }
   Memory::free(warp);
 }

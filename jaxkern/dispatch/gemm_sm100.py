@@ -2,7 +2,7 @@
 
 from jaxkern.dispatch.rules import Request, Verdict
 from jaxkern.plan.blackwell import PAIR, SCALE_DEPTH, SCALE_TYPE
-from jaxkern.plan.gemm_sm100 import WIDTHS, best_tile, count_tiles, plan_gemm
+from jaxkern.plan.gemm_sm100 import best_tile, count_tiles, plan_gemm, widths
 from jaxkern.plan.hopper import ELEMENT_TYPES, FLOAT_TYPES
 from jaxkern.plan.plan import Declined
 from jaxkern.plan.problem import MAX_AXIS, GemmProblem
@@ -26,8 +26,8 @@ def _check_scales(problem: GemmProblem) -> Declined | None:
 def _check_support(problem: GemmProblem) -> Declined | None:
     if problem.ragged:
         return Declined("takes no groups")
-    if problem.gate:
-        return Declined("takes no gate")
+    if problem.gate and problem.has_fp8:
+        return Declined("takes a gate only in 16 bits")
     if problem.has_fp8 and (declined := _check_scales(problem)):
         return declined
     if not problem.has_fp8 and problem.a.dtype not in ELEMENT_TYPES:
@@ -37,7 +37,7 @@ def _check_support(problem: GemmProblem) -> Declined | None:
     for name, array in (("result", problem.out), ("bias", problem.bias), ("residual", problem.residual)):
         if array and array.dtype not in FLOAT_TYPES:
             return Declined(f"takes a {name} of {', '.join(FLOAT_TYPES)}, not {array.dtype}")
-    if (ctas := PAIR * count_tiles(problem, min(WIDTHS))) > MAX_AXIS:
+    if (ctas := PAIR * count_tiles(problem, min(widths(problem)))) > MAX_AXIS:
         return Declined(f"launches a pair of CTAs for each tile, and there could be {ctas}")
     return None
 

@@ -9,7 +9,7 @@ from jaxkern.plan.arithmetic import ceil_div
 from jaxkern.plan.blackwell import ATOM_BYTES, ATOM_ROWS, PAIR, PAIR_ROWS, SLICES
 from jaxkern.plan.gemm_operands import Operand, declare_buffers, finish_plan, fold_batch
 from jaxkern.plan.gemm_rewrites import Rewritten
-from jaxkern.plan.hopper import BARRIER_BYTES, PANEL_ROW_BYTES, SWIZZLE_PERIOD, WARP_ROWS, row_padding
+from jaxkern.plan.hopper import BARRIER_BYTES, PANEL_COLUMNS, PANEL_ROW_BYTES, SWIZZLE_PERIOD, row_padding
 from jaxkern.plan.launch import Constant, Constants, Kernel, Launch, TensorMap
 from jaxkern.plan.order import raster_band
 from jaxkern.plan.plan import Buffer, Declined, Plan, PlanBuilder, ScaleAtoms, overflow
@@ -18,7 +18,7 @@ from jaxkern.plan.target import Target
 from jaxkern.plan.tensor_memory import ROWS, TensorBuffer, TensorMemory
 from jaxkern.plan.tile_ring import TileRing
 
-WIDTHS = (256, 192, 128, 64)
+_WIDTHS = (256, 192, 128, 64)
 MIN_STAGES, MAX_STAGES = 2, 8
 _EPILOGUE_WARPGROUPS = 2
 _EPILOGUE_WARPS = 4 * _EPILOGUE_WARPGROUPS
@@ -34,19 +34,39 @@ _DEEP_RING_SLOTS = 3
 
 @dataclass(frozen=True)
 class PairTile:
-    """The width of a pair's tile, and the slots of the ring that hands tiles out."""
+    """The width of a pair's tile, and the slots of the ring that hands tiles out. A gate has half of the `columns`."""
 
     columns: int
     slots: int = 1
 
 
+def widths(problem: GemmProblem) -> tuple[int, ...]:
+    """Widest first. The manual describes an N-major operand only in whole panels, and results leave in panels too."""
+    if not (problem.transpose_b or problem.has_fp8):
+        return tuple(width for width in _WIDTHS if width % (PAIR * PANEL_COLUMNS) == 0)
+    return tuple(width for width in _WIDTHS if _result_columns(problem, width) >= PANEL_COLUMNS)
+
+
+def _result_columns(problem: GemmProblem, columns: int) -> int:
+    return columns // 2 if problem.gate else columns
+
+
+def _folded(problem: GemmProblem) -> GemmProblem:
+    """Scales are rearranged in the shape that they come in, which has the batch."""
+    return problem if problem.has_fp8 else fold_batch(problem)
+
+
+def _raster(problem: GemmProblem, columns: int) -> tuple[int, int]:
+    return ceil_div(problem.m, PAIR_ROWS), ceil_div(problem.n, _result_columns(problem, columns))
+
+
 def count_tiles(problem: GemmProblem, columns: int) -> int:
-    return math.prod(problem.batch) * ceil_div(problem.m, PAIR_ROWS) * ceil_div(problem.n, columns)
+    return math.prod((*problem.batch, *_raster(problem, columns)))
 
 
 def best_tile(original: GemmProblem, target: Target) -> PairTile:
     """The fewest cycles in all waves, where a step lasts as long as its products or its loads. Ties go to the wider."""
-    problem = fold_batch(original)
+    problem = _folded(original)
 
     def cycles(columns: int) -> float:
         products = SLICES * columns / 2
@@ -54,7 +74,7 @@ def best_tile(original: GemmProblem, target: Target) -> PairTile:
         return ceil_div(count_tiles(problem, columns), target.sm_count // PAIR) * max(products, loads)
 
     is_large = problem.m * problem.n * problem.k >= _DEEP_RING_VOLUME
-    return PairTile(min(WIDTHS, key=cycles), _DEEP_RING_SLOTS if is_large else 1)
+    return PairTile(min(widths(problem), key=cycles), _DEEP_RING_SLOTS if is_large else 1)
 
 
 @dataclass(frozen=True)
@@ -178,8 +198,7 @@ def plan_gemm(problem: GemmProblem, target: Target, tile: PairTile) -> Plan | De
 
 
 def _plan(original: GemmProblem, target: Target, tile: PairTile) -> Plan | Declined:
-    # Scales are rearranged in the shape that they come in, which has the batch.
-    problem = original if original.has_fp8 else fold_batch(original)
+    problem = _folded(original)
     step = _Step.of(problem, tile.columns)
     layout = _lay_out(step, tile, target)
     if declined := overflow(layout.arena, target.shared_bytes):
@@ -190,14 +209,13 @@ def _plan(original: GemmProblem, target: Target, tile: PairTile) -> Plan | Decli
     steps = ceil_div(problem.k, step.a.depth)
     a_map = step.a.tensor_map(operands["a"])  # It also fills the places of maps that the kernel does not use.
     scales = [(each, operands[f"{each.side}_scales"]) for each in step.scales if step.scaled]
+    results = (epilogue.out, epilogue.preactivation, epilogue.gate_preactivation)
     parameters = (
         a_map,
         step.b.tensor_map(operands["b"]),
+        step.b.tensor_map(operands["gate"]) if problem.gate else a_map,
         *([each.tensor_map(buffer, steps) for each, buffer in scales] or (a_map, a_map)),
-        _panel_map(epilogue.out) or a_map,
-        hopper.pointer(epilogue.out),
-        _panel_map(epilogue.preactivation) or a_map,
-        hopper.pointer(epilogue.preactivation),
+        *(each for result in results for each in (hopper.panel_map(result) or a_map, hopper.pointer(result))),
         hopper.pointer(epilogue.bias),
         hopper.pointer(epilogue.residual),
     )
@@ -218,12 +236,6 @@ def _plan(original: GemmProblem, target: Target, tile: PairTile) -> Plan | Decli
     return replace(plan, rewrites=tuple(each.rewrite(problem, buffer) for each, buffer in scales))
 
 
-def _panel_map(buffer: Buffer | None) -> TensorMap | None:
-    if buffer is None or row_padding(buffer.array):
-        return None
-    return hopper.dense_map(buffer, (WARP_ROWS, PANEL_ROW_BYTES // buffer.array.itemsize))
-
-
 def _name(problem: GemmProblem, tile: PairTile) -> str:
     shape = f"{problem.m}x{problem.n}x{problem.k}_{problem.layout}"
     form = f"pair_{PAIR_ROWS}x{tile.columns}"
@@ -238,6 +250,7 @@ def _step_constants(problem: GemmProblem, step: _Step, tile: PairTile) -> dict[s
         "pair_step_bytes": PAIR * step.bytes,
         "A": step.a.constants(0, problem.batch_terms(problem.a)),
         "B": step.b.constants(step.a.bytes, problem.batch_terms(problem.b)),
+        "Gate": step.b.constants(step.a.bytes, problem.batch_terms(problem.gate or problem.b)),
         "AScales": step.scales[0].constants(problem),
         "BScales": step.scales[1].constants(problem),
         "a_descriptor": blackwell.operand_descriptor(step.a),
@@ -251,22 +264,21 @@ def _step_constants(problem: GemmProblem, step: _Step, tile: PairTile) -> dict[s
 def _tile_constants(problem: GemmProblem, target: Target, tile: PairTile) -> dict[str, Constant]:
     a_bytes, b_bytes = (extent * problem.k * problem.a.itemsize for extent in (problem.m, problem.n))
     band = ceil_div(raster_band(ceil_div(problem.m, ROWS), a_bytes, b_bytes, target.l2_partition_bytes), PAIR)
+    rows, columns = _raster(problem, tile.columns)
     producer_registers, consumer_registers = hopper.register_split(_EPILOGUE_WARPGROUPS, tile.columns // 2)
     return {
         "tile_rows": ROWS,
-        "tile_columns": tile.columns,
+        "tile_columns": _result_columns(problem, tile.columns),
         "mma_columns": tile.columns,
         "row_blocks": 1,
-        "gated": False,
+        "gated": problem.gate is not None,
         "ragged_m": False,
         "deferred_store": False,
         "staged_residual": False,
         "aligned_output": row_padding(problem.out) == 0,
-        "ragged_columns": problem.n % tile.columns > 0,
+        "ragged_columns": problem.n % _result_columns(problem, tile.columns) > 0,
         "threads": _THREADS,
         "producer_registers": producer_registers,
         "consumer_registers": consumer_registers,
-        "Raster": Constants.of(
-            rows=ceil_div(problem.m, PAIR_ROWS), columns=ceil_div(problem.n, tile.columns), band=band
-        ),
+        "Raster": Constants.of(rows=rows, columns=columns, band=min(rows, band)),
     }

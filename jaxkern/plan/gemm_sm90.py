@@ -24,8 +24,8 @@ from jaxkern.plan.gemm_tile import (
     steps,
     trims_rows,
 )
-from jaxkern.plan.hopper import PANEL_ROW_BYTES, WARP_ROWS, row_padding
-from jaxkern.plan.launch import Constant, Constants, Kernel, Launch, Parameter, TensorMap
+from jaxkern.plan.hopper import row_padding
+from jaxkern.plan.launch import Constant, Constants, Kernel, Launch, Parameter
 from jaxkern.plan.order import even_grid, raster_band
 from jaxkern.plan.plan import Buffer, Declined, Plan, PlanBuilder, overflow
 from jaxkern.plan.problem import Array, GemmProblem
@@ -139,12 +139,6 @@ def _name(problem: GemmProblem, tile: GemmTile) -> str:
     return "_".join(["jaxkern_gemm_sm90", shape, *groups, form, *problem.epilogue])
 
 
-def _panel_map(buffer: Buffer | None) -> TensorMap | None:
-    if buffer is None or row_padding(buffer.array):
-        return None
-    return hopper.dense_map(buffer, (WARP_ROWS, PANEL_ROW_BYTES // buffer.array.itemsize))
-
-
 def _parameters(
     problem: GemmProblem, tile: GemmTile, buffers: Mapping[str, Buffer], epilogue: Epilogue
 ) -> list[Parameter]:
@@ -157,8 +151,8 @@ def _parameters(
     unused = maps["a"]
     parameters: list[Parameter] = [maps["a"], maps["b"], maps.get("gate", unused)]
     for result in (epilogue.out, epilogue.preactivation, epilogue.gate_preactivation):
-        parameters += [_panel_map(result) or unused, hopper.pointer(result)]
-    parameters.append(_panel_map(epilogue.residual if stages_residual(problem, tile) else None) or unused)
+        parameters += [hopper.panel_map(result) or unused, hopper.pointer(result)]
+    parameters.append(hopper.panel_map(epilogue.residual if stages_residual(problem, tile) else None) or unused)
     others = map(buffers.get, ("a_scales", "b_scales", "gate_scales", "group_sizes", "first_row"))
     return [*parameters, *map(hopper.pointer, (epilogue.bias, epilogue.residual, *others))]
 

@@ -63,6 +63,13 @@ def dense_map(buffer: Buffer, box: tuple[int, ...], padding: int = 0) -> TensorM
     return TensorMap(buffer.number, itemsize, extents, tuple(strides), (1, *box))
 
 
+def panel_map(buffer: Buffer | None) -> TensorMap | None:
+    """For what a warp moves through a staging slot, if TMA can address its rows."""
+    if buffer is None or row_padding(buffer.array):
+        return None
+    return dense_map(buffer, (WARP_ROWS, PANEL_ROW_BYTES // buffer.array.itemsize))
+
+
 def pointer(buffer: Buffer | None) -> Parameter:
     return Scalar(0) if buffer is None else Pointer(buffer.number)
 

@@ -13,6 +13,7 @@ from jaxkern.plan.problem import Array, AttentionBackwardProblem, AttentionProbl
 from jaxkern.plan.target import NAMED_TARGETS
 
 H100, H200 = NAMED_TARGETS["h100"], NAMED_TARGETS["h200"]
+B200 = NAMED_TARGETS["b200"]
 H100_PCIE = replace(H100, name="h100-pcie", sm_count=114)
 
 RULES = {
@@ -75,6 +76,13 @@ def scaled(problem, a_block=(1, 128), b_block=(128, 128), dtypes=("float8_e4m3fn
 def with_fp8_weight(problem, block=(128, 128), dtype="float8_e4m3fn"):
     """Leaves A as it is."""
     return scaled(problem, None, block, (problem.a.dtype, dtype))
+
+
+def microscaled(problem, a_block=(1, 32), b_block=(1, 32), **options):
+    """As `scaled`, with scales that are powers of two."""
+    problem = scaled(problem, a_block, b_block, **options)
+    scales = {name: getattr(problem, name) for name in ("a_scales", "b_scales")}
+    return replace(problem, **{name: array(*each.shape, dtype="float8_e8m0fnu") for name, each in scales.items()})
 
 
 def attention(
