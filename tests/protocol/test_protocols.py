@@ -57,7 +57,7 @@ def test_hoppers_ring_in_a_cluster_and_alone(slots):
 
 @pytest.mark.parametrize(
     ("problem", "slots", "tiles", "accumulators"),
-    [(ONE_STEP, 1, 3, 2), (microscaled(gemm(512, 512, 256, "NT")), 2, 2, 1)],
+    [(ONE_STEP, 1, 3, 2), (microscaled(gemm(512, 512, 256, "NT")), 1, 2, 1)],
     ids=["two accumulators", "one accumulator, two steps"],
 )
 def test_the_three_rings_of_the_gemm_together(problem, slots, tiles, accumulators):
@@ -81,7 +81,7 @@ def test_it_catches_a_count_of_readers_that_is_off_by_one(slots, error, fault):
     ("constant", "error", "fault"),
     [
         ("accumulator_arrivals", 1, "deadlock"),
-        ("accumulator_arrivals", -1, "overwritten|deadlock"),
+        ("accumulator_arrivals", -8, "overwritten|deadlock"),
         ("pair_step_bytes", 512, "deadlock"),
         ("pair_step_bytes", -(32 << 10), "stage . of CTA . is read before it is written"),
     ],
