@@ -11,7 +11,20 @@ from jaxkern.plan.attention_tiles import Tiling
 from jaxkern.plan.gemm_sm90 import plan_gemm
 from jaxkern.plan.gemm_tile import GemmTile
 from jaxkern.plan.problem import Array
-from tests.plan.problems import H100, array, attention, backward, chosen_plan, constants, gemm, packed, paged
+from tests.plan.problems import (
+    H100,
+    array,
+    attention,
+    backward,
+    chosen_plan,
+    constants,
+    gated,
+    gemm,
+    grouped,
+    packed,
+    paged,
+    scaled,
+)
 
 LENGTHS = ("query_lengths", "key_lengths")
 
@@ -46,6 +59,24 @@ def test_gemm_compiles_cleanly_and_moves_its_results_as_planned(case, disassembl
     assert ("UTMASTG" in sass) == (case != "unaligned result")
     assert (" STG." in sass) == (case == "unaligned result")
     assert ("LDSM" in sass) == (case == "staged residual")
+
+
+SAVED = {"activation": "silu", "return_preactivation": True}
+FULLEST_VARIANTS = {
+    "gated experts": (gated(grouped(layer(**SAVED), 8, has_first_row=True)), GemmTile(128, 256)),
+    "gradients of experts": (grouped(layer("TN"), 8, "k"), GemmTile(128, 256, cluster=(2, 1))),
+    "fp8": (scaled(layer("NT")), GemmTile(256, 128, cluster=(1, 2))),
+    "fp8 experts, deferred": (scaled(grouped(layer("NT"), 8)), GemmTile(128, 160)),
+    "fp8, a scale for each column": (scaled(layer("NT"), b_block=(1, 128)), GemmTile(256, 112)),
+    "fp8, rows, all steps unrolled": (scaled(gemm(300, 328, 400, "NT"), (1, 400), (1, 400)), GemmTile(128, 160)),
+}
+
+
+@pytest.mark.parametrize("case", FULLEST_VARIANTS)
+def test_a_variant_compiles_cleanly_in_one_launch_and_gathers_only_scales_that_change(case, disassemble):
+    problem, tile = FULLEST_VARIANTS[case]
+    (launch,) = plan_gemm(problem, H100, tile).launches
+    assert ("LDGSTS" in disassemble(launch)) == (problem.has_fp8 and problem.a_block[1] < problem.k)
 
 
 def test_a_split_gemm_leaves_its_epilogue_to_a_sum_without_atomics(disassemble):

@@ -6,7 +6,7 @@ from jaxkern.plan.arithmetic import ceil_div
 from jaxkern.plan.gemm_cost import best_tiles, estimate_cycles
 from jaxkern.plan.gemm_tile import GemmTile
 from jaxkern.plan.hopper import FLOPS_PER_CYCLE
-from tests.plan.problems import H100, H100_PCIE, gemm
+from tests.plan.problems import H100, H100_PCIE, gemm, grouped, scaled
 
 each_target = pytest.mark.parametrize("target", [H100, H100_PCIE], ids=lambda target: target.name)
 
@@ -79,3 +79,14 @@ def test_a_big_square_is_estimated_near_the_tensor_cores_peak_and_not_beyond_it(
 def test_more_work_in_the_epilogue_is_estimated_slower(harder):
     tile = GemmTile(128, 256)
     assert estimate_cycles(harder, H100, tile) > estimate_cycles(gemm(4096, 4096, 1024), H100, tile)
+
+
+def test_fp8_is_estimated_faster_than_bf16_but_not_twice_as_fast():
+    wide = gemm(8192, 8192, 8192, "NT")
+    narrow = scaled(wide)
+    assert 1.3 < estimate_cycles(wide, H100, best(wide)) / estimate_cycles(narrow, H100, best(narrow)) < 2
+
+
+def test_small_groups_take_shorter_tiles_than_large_ones():
+    small, large = (best(grouped(gemm(64 * rows, 4096, 4096), 64)) for rows in (16, 2048))
+    assert small.rows < large.rows
