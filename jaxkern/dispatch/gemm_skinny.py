@@ -3,7 +3,7 @@
 from jaxkern.dispatch.gemm_sm90 import check_support, dense_tiles
 from jaxkern.dispatch.rules import Request, Verdict
 from jaxkern.plan import gemm_skinny_cost
-from jaxkern.plan.gemm_cost import dram_cycles, total_cycles
+from jaxkern.plan.gemm_cost import copying_cycles, dram_cycles, total_cycles
 from jaxkern.plan.gemm_operands import fold_batch
 from jaxkern.plan.gemm_skinny_sm90 import MAX_COLUMNS, MAX_ROWS, for_skinny, plan_skinny, widens
 from jaxkern.plan.hopper import row_padding
@@ -58,6 +58,6 @@ def decide_skinny(problem: GemmProblem, target: Target, request: Request) -> Ver
     # An fp8 weight under a 16-bit A is never expanded in memory, even where that would save time.
     if not (widens(problem) and widens(folded)):
         dense = next(iter(dense_tiles(problem, target, request).values()))
-        if total_cycles(problem, target, dense) < gemm_skinny_cost.copying_cycles(copies) + cycles:
+        if total_cycles(problem, target, dense) < copying_cycles(copies) + cycles:
             return Declined(f"its best is {tile}, but {dense} is estimated faster")
     return copies.around(plan_skinny(copies.problem, target, tile))

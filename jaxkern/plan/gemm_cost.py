@@ -14,6 +14,7 @@ from jaxkern.plan import gemm_groups, hopper
 from jaxkern.plan.arithmetic import ceil_div, round_up
 from jaxkern.plan.gemm_copies import for_hopper
 from jaxkern.plan.gemm_operands import fold_batch
+from jaxkern.plan.gemm_rewrites import Rewritten
 from jaxkern.plan.gemm_sm90 import MAX_STAGES
 from jaxkern.plan.gemm_tile import (
     CONSUMERS,
@@ -209,8 +210,11 @@ def best_tiles(problem: GemmProblem, target: Target) -> Mapping[str, GemmTile]:
     return best
 
 
+def copying_cycles(copies: Rewritten) -> float:
+    return len(copies.rewrites) * hopper.LAUNCH_CYCLES + WEIGHTS.kilobyte_of_dram * copies.moved_bytes / 1024
+
+
 def total_cycles(problem: GemmProblem, target: Target, tile: GemmTile) -> float:
     """For any problem, with the copies that XLA makes first."""
     copies = for_hopper(problem)
-    copying = len(copies.rewrites) * hopper.LAUNCH_CYCLES + WEIGHTS.kilobyte_of_dram * copies.moved_bytes / 1024
-    return copying + estimate_cycles(fold_batch(copies.problem), target, tile)
+    return copying_cycles(copies) + estimate_cycles(fold_batch(copies.problem), target, tile)

@@ -11,11 +11,10 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from jaxkern.plan import gemm_cost, gemm_groups, hopper
+from jaxkern.plan import gemm_groups, hopper
 from jaxkern.plan.arithmetic import ceil_div, round_up
 from jaxkern.plan.gemm_cost import dram_cycles, slowest
 from jaxkern.plan.gemm_operands import fold_batch
-from jaxkern.plan.gemm_rewrites import Rewritten
 from jaxkern.plan.gemm_scales import STEP_DEPTH
 from jaxkern.plan.gemm_skinny_sm90 import (
     MAX_COLUMNS,
@@ -199,10 +198,6 @@ def estimate_cycles(
     dram *= 1 + weights.rereading * min(1, readers - 1) + weights.large_clusters * (tile.parts > 2)
     dram *= 1 + weights.overfilling * max(0, together * tile.stages * stage_bytes / _USEFUL_RING_BYTES - 1)
     return weights.start + search + slowest(turns * steps * step, dram) + restarts + products + tail
-
-
-def copying_cycles(copies: Rewritten) -> float:
-    return len(copies.rewrites) * hopper.LAUNCH_CYCLES + gemm_cost.WEIGHTS.kilobyte_of_dram * copies.moved_bytes / 1024
 
 
 @functools.lru_cache(maxsize=1024)
