@@ -30,6 +30,16 @@ def operands(m, n, k, *, groups=None, gated=False, dtype=jnp.bfloat16):
     return {"a": normal((m, k), dtype, seed=1), "b": weights["b"]} | ({"gate": weights["gate"]} if gated else {})
 
 
+def with_uneven_blocks(arrays):
+    """Magnitudes that vary along both axes, so that blocks which lay another way would round differently."""
+
+    def uneven(x):
+        rows, columns = (np.exp2(np.sin(np.arange(size) / 40)) for size in x.shape[-2:])
+        return (x * np.outer(rows, columns) / 2).astype(x.dtype)
+
+    return jax.tree.map(uneven, arrays)
+
+
 def scaled(shape, block, dtype=E4M3, *, seed=0, std=1.0, scale_dtype=np.float32):
     """Scales differ tenfold, so a block that took its neighbour's would show."""
     counts = (-(-size // edge) if edge else 1 for size, edge in zip(shape[-2:], block, strict=True))

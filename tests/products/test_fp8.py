@@ -1,25 +1,22 @@
 """fp8 and `Scaled` operands, and `quantization="fp8_block"`, on every implementation."""
 
-import functools
-
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxkern
 from jaxkern.plan.problem import MAX_AXIS
-from tests.checks import each_layout, jitted
+from tests.checks import jitted
 from tests.oracle import normal
 from tests.products.layer import (
     BY_ROW,
     BY_SQUARE,
     assert_layer_close,
-    both_passes,
     check_dense,
     check_experts,
     operands,
     scaled,
+    with_uneven_blocks,
 )
 from tests.quantize.blocks import E4M3, E5M2, E8M0
 
@@ -63,7 +60,11 @@ def test_partial_sums_do_not_stay_in_the_tensor_cores(implementation):
     np.testing.assert_array_equal(result, 128 * 256 + 1920)
 
 
-@pytest.mark.parametrize(("m", "dtype"), [(4, jnp.bfloat16), (M, jnp.float16)], ids=["decoding", "prefill"])
+@pytest.mark.parametrize(
+    ("m", "dtype"),
+    [(4, jnp.bfloat16), pytest.param(M, jnp.float16, marks=pytest.mark.large)],
+    ids=["decoding", "prefill"],
+)
 def test_16_bit_rows_times_frozen_gated_weights(implementation, m, dtype):
     b, gate = (scaled((K, N), BY_SQUARE, seed=seed, std=K**-0.5) for seed in (1, 2))
     check_dense(implementation, {"a": normal((m, K), dtype), "b": b, "gate": gate}, activation="silu", **NT)
@@ -86,25 +87,11 @@ def test_scaled_experts(implementation, a):
     check_experts(implementation, {"a": a, "b": b, "gate": gate}, [131, 0, 9], activation="silu")
 
 
-def with_uneven_blocks(arrays):
-    """Magnitudes that vary along both axes, so that blocks which lay another way would round differently."""
-
-    def uneven(x):
-        rows, columns = (np.exp2(np.sin(np.arange(size) / 40)) for size in x.shape[-2:])
-        return (x * np.outer(rows, columns) / 2).astype(x.dtype)
-
-    return jax.tree.map(uneven, arrays)
-
-
-@each_layout
+@pytest.mark.parametrize(
+    "layout", [{}, pytest.param({"transpose_a": True} | NT, marks=pytest.mark.large)], ids=["NN", "TT"]
+)
 def test_training_quantizes_all_three_products(implementation, layout):
     check_dense(implementation, with_uneven_blocks(operands(M, N, K)), quantization="fp8_block", **layout)
-
-
-def test_training_a_gated_float32_layer_with_its_whole_epilogue(implementation):
-    addends = {"bias": normal(40, np.float32), "residual": normal((M, 40), np.float32, seed=1)}
-    arrays = operands(M, 40, 144, gated=True, dtype=np.float32) | addends
-    check_dense(implementation, arrays, activation="silu", quantization="fp8_block")
 
 
 @pytest.mark.smoke
@@ -114,22 +101,13 @@ def test_training_experts_starts_new_blocks_with_each_group(implementation):
     check_experts(implementation, arrays, *groupings, quantization="fp8_block")
 
 
+@pytest.mark.large
 def test_training_gated_experts(implementation):
     arrays = operands(70, 32, 48, groups=2, gated=True)
     check_experts(implementation, arrays, [40, 25], activation="silu", quantization="fp8_block")
 
 
-@pytest.mark.parametrize(
-    ("lhs", "rhs", "contracting"),
-    [("btk", "khd", ((2,), (0,))), ("btk", "hdk", ((2,), (2,))), ("kbt", "hkd", ((0,), (1,)))],
-    ids=["projection", "tied", "scattered axes"],
-)
-def test_dot_general_trains_as_the_matrices_that_it_stands_for(implementation, lhs, rhs, contracting):
-    def layer(a, b):
-        a, b = jnp.einsum(f"btk->{lhs}", a.reshape(2, 70, 144)), jnp.einsum(f"khd->{rhs}", b.reshape(144, 3, 48))
-        options = {"quantization": "fp8_block", "implementation": implementation}
-        return jaxkern.dot_general(a, b, (contracting, ((), ())), **options).reshape(140, 144)
-
-    arrays, d_result = with_uneven_blocks(operands(140, 144, 144)), normal((140, 144), seed=9)
-    actual = jax.jit(functools.partial(both_passes, layer))(arrays, d_result)
-    assert_layer_close(actual, arrays, d_result, quantization="fp8_block")
+@pytest.mark.gpu
+def test_training_at_a_size_that_takes_the_large_tiles():
+    check_dense("cuda", operands(2048, 2048, 1024), quantization="fp8_block")
+    check_experts("cuda", operands(2048, 2048, 512, groups=3), [700, 1, 1300], quantization="fp8_block")

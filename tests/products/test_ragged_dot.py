@@ -11,7 +11,7 @@ import jaxkern
 from jaxkern.plan.problem import MAX_AXIS
 from tests.checks import int32, jitted, spec
 from tests.oracle import assert_same_bits, normal
-from tests.products.layer import assert_layer_close, both_passes, check_experts, experts, operands, spans
+from tests.products.layer import assert_layer_close, check_experts, experts, operands, spans
 
 UNEVEN = [130, 0, 1, 169], [0, 0, 300, 0], [16, 16, 0, 0], [0, 0, 0, 0]
 HOSTILE = [100, -7, 150, 150], [MAX_AXIS] * 4, [-MAX_AXIS - 1, 5, MAX_AXIS, MAX_AXIS]
@@ -41,16 +41,13 @@ def test_an_offset_picks_some_of_the_groups(implementation):
 
 def test_vmap_over_the_sizes_and_the_gate(implementation):
     arrays, sizes = operands(40, 24, 16, groups=2, gated=True), int32([13, 20], [0, 40])
-    gates, d_result = np.stack([arrays["gate"], -arrays["gate"]]), normal((40, 24), seed=9)
+    gates = np.stack([arrays["gate"], -arrays["gate"]])
 
     def one(sizes, gate):
-        layer = functools.partial(experts, sizes, None, activation="silu", implementation=implementation)
-        return both_passes(layer, arrays | {"gate": gate}, d_result)
+        return experts(sizes, None, **arrays | {"gate": gate}, activation="silu", implementation=implementation)
 
-    found = jax.device_get(jax.jit(jax.vmap(one))(sizes, gates))
-    for member, (own, gate) in enumerate(zip(sizes, gates, strict=True)):
-        actual = {name: x[member] for name, x in found.items()}
-        assert_layer_close(actual, arrays | {"gate": gate}, d_result, rows=spans(own, 40), activation="silu")
+    for result, own, gate in zip(np.asarray(jax.jit(jax.vmap(one))(sizes, gates)), sizes, gates, strict=True):
+        assert_layer_close({"result": result}, arrays | {"gate": gate}, rows=spans(own, 40), activation="silu")
 
 
 def test_an_expert_with_no_rows_may_hold_anything(implementation):

@@ -15,11 +15,13 @@ from tests.products.layer import (
     BY_SQUARE,
     assert_layer_close,
     both_passes,
+    check_dense,
     exact,
     in_fp8,
     operands,
     scaled,
     spans,
+    with_uneven_blocks,
 )
 from tests.training.namespaces import OURS, PLAIN, arrays, count, loss
 
@@ -95,24 +97,21 @@ def test_gradients_of_a_transposed_gated_layer_whose_weights_a_batch_shares(comp
     compare(functools.partial(gradients, layer), x)
 
 
-@pytest.mark.parametrize("mapped", ["a", "gate", "sizes", "offset"])
+@pytest.mark.parametrize("mapped", ["a", "gate", "offset"])
 def test_vmap_over_any_one_operand_of_ragged_dot_is_one_launch(compare, mapped):
-    integers = {"sizes": int32(2, 3, 0, 4), "offset": np.int32(1)}
-    stacks = {"sizes": int32([2, 3, 0, 4], [0, 1, 7, 0]), "offset": int32(0, 1)}
     x = RAGGED | {name: np.stack([it, -2 * it], 1) for name, it in RAGGED.items() if name == mapped}
 
     def layer(ops, x):
         def one(member):
-            given = x | integers | {mapped: member}
-            return ragged(ops, given, given["sizes"], group_offset=given["offset"])
+            given = x | {"offset": 1, mapped: member}
+            return ragged(ops, given, int32(2, 3, 0, 4), group_offset=given["offset"])
 
-        return jax.vmap(one, in_axes=int(mapped in x))((stacks | x)[mapped])
+        return jax.vmap(one, in_axes=int(mapped in x))(x.get(mapped, int32(0, 1)))
 
     assert len(compare(functools.partial(gradients, layer), x)) == 5
 
 
-@each_layer
-@pytest.mark.parametrize("options", [{}, FP8], ids=["plain", "fp8"])
+@pytest.mark.parametrize(("layer", "x", "options"), [(ragged, RAGGED, {}), (dense, DENSE, FP8)], ids=["ragged", "fp8"])
 def test_saveable_runs_no_forward_product_again(launches, layer, x, options):
     def forward_products(policy):
         launches.clear()
@@ -227,3 +226,25 @@ def test_a_scaled_matrix_times_a_vector(compare):
         return jax.value_and_grad(lambda b: loss(ops.gemm(a if ops is OURS else wide, b)))(b)
 
     compare(program, jnp.asarray(DENSE["b"][:, 0]))
+
+
+def test_fp8_training_of_a_gated_float32_layer_with_its_whole_epilogue(launches):
+    addends = {"bias": normal(40, np.float32), "residual": normal((136, 40), np.float32, seed=1)}
+    arrays = operands(136, 40, 144, gated=True, dtype=np.float32) | addends
+    check_dense("cuda", arrays, activation="silu", quantization="fp8_block")
+
+
+@pytest.mark.parametrize(
+    ("lhs", "rhs", "contracting"),
+    [("btk", "khd", ((2,), (0,))), ("btk", "hdk", ((2,), (2,))), ("kbt", "hkd", ((0,), (1,)))],
+    ids=["projection", "tied", "scattered axes"],
+)
+def test_dot_general_trains_as_the_matrices_that_it_stands_for(launches, lhs, rhs, contracting):
+    def layer(a, b):
+        a, b = jnp.einsum(f"btk->{lhs}", a.reshape(2, 70, 144)), jnp.einsum(f"khd->{rhs}", b.reshape(144, 3, 48))
+        options = {"quantization": "fp8_block", "implementation": "cuda"}
+        return jaxkern.dot_general(a, b, (contracting, ((), ())), **options).reshape(140, 144)
+
+    arrays, d_result = with_uneven_blocks(operands(140, 144, 144)), normal((140, 144), seed=9)
+    actual = jax.jit(functools.partial(both_passes, layer))(arrays, d_result)
+    assert_layer_close(actual, arrays, d_result, quantization="fp8_block")

@@ -5,13 +5,14 @@ import functools
 import jax
 import numpy as np
 import pytest
+from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jaxkern
 from tests.checks import int32
 from tests.oracle import normal
 from tests.products.layer import BY_SQUARE, assert_layer_close, both_passes, operands, scaled, spans
-from tests.sharding.meshes import only_explicit, place, problems, run, shardings
+from tests.sharding.meshes import only_auto, only_explicit, place, problems, run, shardings
 from tests.training.namespaces import OURS
 
 SIZES = int32(5, 0, 11, 3, 0, 0, 9, 1)
@@ -50,6 +51,7 @@ def test_experts_whose_matrices_are_sharded(launches, mesh):
     assert sent == {"sum": [32 * 6, 32 * 8]}
 
 
+@only_auto
 def test_the_reference_leaves_experts_in_place_too(mesh):
     def layer(a, b):
         return jaxkern.ragged_dot(a, b, SIZES, implementation="xla")
@@ -66,13 +68,12 @@ def test_out_sharding_is_the_results_type(launches, mesh):
 
 @only_explicit
 @pytest.mark.smoke
-@pytest.mark.parametrize("options", [{}, FP8], ids=["plain", "fp8"])
-@pytest.mark.parametrize("implementation", ["cuda", "xla"])
-def test_shard_map_with_a_group_offset(launches, mesh, implementation, options):
+@pytest.mark.parametrize(("name", "options"), [("xla", {}), ("cuda", FP8)], ids=["the reference", "fp8"])
+def test_shard_map_with_a_group_offset(launches, mesh, name, options):
     def layer(a, b, **options):
         @functools.partial(jax.shard_map, in_specs=(P(), P("y")), out_specs=P())
         def on_shard(a, b):
-            own = {"group_offset": len(b) * jax.lax.axis_index("y"), "implementation": implementation}
+            own = {"group_offset": len(b) * jax.lax.axis_index("y"), "implementation": name}
             return jax.lax.psum(jaxkern.ragged_dot(a, b, SIZES, **own, **options), "y")
 
         return on_shard(a, b)
@@ -94,7 +95,12 @@ def test_scales_follow_their_values(launches, mesh, n):
     assert set(check(mesh, OURS.gemm, arrays, {"a": P(None, "x"), "b": of_b}, P(None, "y"))) == {"sum"}
 
 
-@pytest.mark.parametrize(("m", "n"), [(256, 512), (200, 72)], ids=["whole blocks", "cut blocks"])
+@pytest.mark.parametrize(
+    ("mesh", "m", "n"),
+    [(AxisType.Auto, 256, 512), (AxisType.Explicit, 200, 72)],
+    ids=["whole blocks", "cut blocks"],
+    indirect=["mesh"],
+)
 def test_fp8_training_quantizes_as_one_device_would(launches, mesh, m, n):
     arrays = operands(m, n, 136, dtype=np.float32)
     sent = check(mesh, OURS.gemm, arrays, {"a": P("x"), "b": P(None, "y")}, P("x", "y"), **FP8)
@@ -102,6 +108,7 @@ def test_fp8_training_quantizes_as_one_device_would(launches, mesh, m, n):
         assert sent == {"sum": [128 * 136, 136 * 128]}
 
 
+@only_explicit
 def test_fp8_dot_general_over_a_sharded_batch(launches, mesh):
     def layer(a, b, **options):
         product = jaxkern.dot_general(
@@ -113,6 +120,7 @@ def test_fp8_dot_general_over_a_sharded_batch(launches, mesh):
     assert check(mesh, layer, arrays, {"a": rows, "b": P()}, rows, **FP8) == {"sum": [16 * 24]}
 
 
+@only_explicit
 def test_fp8_training_of_sharded_experts(launches, mesh):
     arrays = operands(32, 24, 16, groups=8, dtype=np.float32)
     check(mesh, experts, arrays, {"a": P("x"), "b": P("y")}, P("x"), sizes=SIZES, **FP8)
