@@ -18,6 +18,18 @@ each_layout = pytest.mark.parametrize(
 )
 
 
+def few_in_xla(names, cases, in_xla):
+    """Parametrizes over `implementation` too: the kernels take every case, and the reference those of `in_xla`."""
+
+    def parameters(implementation, chosen, **marks):
+        values = (case if isinstance(case, tuple) and "," in names else (case,) for case in chosen)
+        return [pytest.param(implementation, *x, **marks, id="-".join(map(str, (implementation, *x)))) for x in values]
+
+    everything = parameters("xla", in_xla) + parameters("cuda", cases, marks=pytest.mark.gpu)
+    everything += parameters("triton", cases, marks=pytest.mark.triton)
+    return pytest.mark.parametrize(f"implementation, {names}", everything, indirect=["implementation"])
+
+
 def int32(*values):
     return np.array(values, np.int32)
 

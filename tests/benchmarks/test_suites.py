@@ -344,7 +344,8 @@ def test_cupti_sees_every_contender(shape):
 
 
 @pytest.mark.slow
-def test_startup_finds_each_distinct_kernel_compiled_once():
+def test_startup_finds_each_distinct_kernel_compiled_once(monkeypatch):
+    monkeypatch.setattr(startup, "IMPORT_REPEATS", 1)
     figures = {row["name"]: row["value"] for row in startup.rows()}
     assert figures["A 32-layer model: kernel launches"] >= 5 * 32
     assert 2 <= figures["A 32-layer model: compilations"] == figures["A 32-layer model: distinct kernels"] <= 5

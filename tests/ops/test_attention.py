@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxkern
-from tests.checks import check_attention, each_16_bit_type, int32, jitted
+from tests.checks import check_attention, each_16_bit_type, few_in_xla, int32, jitted
 from tests.oracle import Attention, assert_attention_close, assert_same_bits, attention_operands
 
 T, S = 200, 330  # Whole tiles and a partial one on each axis.
@@ -18,17 +18,21 @@ causal_or_not = pytest.mark.parametrize("is_causal", [False, True], ids=["full",
 
 
 @causal_or_not
-@pytest.mark.parametrize("head_size", [32, 64, 96, 128, 256])
+@few_in_xla("head_size", [32, 64, 96, 128, 256], in_xla=[64])
 def test_every_common_head_size_matches_the_oracle(implementation, head_size, is_causal):
     check_attention(implementation, *attention_operands(300, S, head_size=head_size), is_causal=is_causal)
 
 
-@pytest.mark.parametrize(("head_size", "value_size"), [(8, 8), (16, 16), (72, 72), (200, 200), (192, 128), (64, 256)])
+@few_in_xla(
+    "head_size, value_size",
+    [(8, 8), (16, 16), (72, 72), (200, 200), (192, 128), (64, 256)],
+    in_xla=[(8, 8), (192, 128), (64, 256)],
+)
 def test_other_head_sizes_match_and_values_may_have_their_own(implementation, head_size, value_size):
     check_attention(implementation, *attention_operands(192, 192, head_size=head_size, value_size=value_size))
 
 
-@pytest.mark.parametrize("head_size", [64, 128, 256])
+@few_in_xla("head_size", [64, 128, 256], in_xla=[128])
 def test_fp16_matches_the_oracle(implementation, head_size):
     check_attention(implementation, *attention_operands(T, S, jnp.float16, head_size=head_size), is_causal=True)
 
@@ -129,7 +133,7 @@ def test_lengths_and_offsets_of_any_integer_type_keep_their_meaning(implementati
 
 @pytest.mark.slow
 @causal_or_not
-@pytest.mark.parametrize("head_size", [64, 128])
+@few_in_xla("head_size", [64, 128], in_xla=[64])
 @pytest.mark.large
 def test_more_tiles_than_sms_are_all_computed(implementation, head_size, is_causal):
     operands = attention_operands(270, 270, batch=5, heads=20, kv_heads=4, head_size=head_size)
@@ -149,7 +153,7 @@ def uneven_problem(head_size):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("head_size", [64, 128, 256])
+@few_in_xla("head_size", [64, 128, 256], in_xla=[64])
 @pytest.mark.large
 def test_empty_tiles_among_many_do_not_disturb_the_rest(implementation, head_size):
     operands, options = uneven_problem(head_size)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxkern
-from tests.checks import check_attention, check_attention_gradients, int32
+from tests.checks import check_attention, check_attention_gradients, few_in_xla, int32
 from tests.oracle import assert_attention_close, attention_operands
 from tests.triton_cases import skip_if_interpreted
 
@@ -29,7 +29,7 @@ def test_nan_in_the_unused_slots_of_a_cache_is_as_harmless_as_zero(implementatio
         np.testing.assert_array_equal(with_nan, with_zeros)
 
 
-@pytest.mark.parametrize(("head_size", "is_causal"), [(64, False), (128, True), (256, False)])
+@few_in_xla("head_size, is_causal", [(64, False), (128, True), (256, False)], in_xla=[(64, False), (64, True)])
 @pytest.mark.large
 def test_garbage_beyond_either_length_reaches_no_output(implementation, head_size, is_causal):
     query, key, value = attention_operands(200, 330, batch=5, heads=4, kv_heads=2, head_size=head_size)

@@ -3,7 +3,6 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 
 import jaxkern
 from tests import oracle
@@ -91,15 +90,3 @@ def check(implementation, call, *, return_residual=True):
     results = run(implementation, call, return_residual=return_residual)
     oracle.assert_served_close(results, **oracle_arguments(call))
     return results
-
-
-def few_in_xla(names, cases, in_xla):
-    """Parametrizes over `implementation` too: the kernels take every case, and the reference those of `in_xla`."""
-
-    def parameters(implementation, chosen, **marks):
-        values = (case if isinstance(case, tuple) and "," in names else (case,) for case in chosen)
-        return [pytest.param(implementation, *x, **marks, id="-".join(map(str, (implementation, *x)))) for x in values]
-
-    everything = parameters("xla", in_xla) + parameters("cuda", cases, marks=pytest.mark.gpu)
-    everything += parameters("triton", cases, marks=pytest.mark.triton)
-    return pytest.mark.parametrize(f"implementation, {names}", everything, indirect=["implementation"])

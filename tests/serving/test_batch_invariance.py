@@ -13,10 +13,10 @@ import pytest
 import jaxkern
 from jaxkern.dispatch.gemm import GEMM_RULES
 from tests import oracle
-from tests.checks import assert_both_passes_close, both_passes, cotangents, jitted, spec
+from tests.checks import assert_both_passes_close, both_passes, cotangents, few_in_xla, jitted, spec
 from tests.masks.inputs import every_option
 from tests.oracle import assert_same_bits
-from tests.serving.inputs import AT_END, check, few_in_xla, packed_call, padded_call, run
+from tests.serving.inputs import AT_END, check, packed_call, padded_call, run
 
 pytestmark = pytest.mark.optimised  # It is the optimiser that would change the bits.
 

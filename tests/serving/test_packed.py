@@ -8,8 +8,9 @@ import pytest
 import jaxkern
 from jaxkern.ops.attention_serving import packed_ranges
 from tests import oracle
+from tests.checks import few_in_xla
 from tests.masks.inputs import INT32_MAX, INT32_MIN
-from tests.serving.inputs import AT_END, check, few_in_xla, modifiers, packed_call, run
+from tests.serving.inputs import AT_END, check, modifiers, packed_call, run
 
 GROUPED = {"heads": (8, 2), "head_size": 128}
 MIXED = {"q_lengths": (1, 200, 0, 17, 1, 129, 4), "kv_len": 509, "lengths": (509, 333, 9, 17, 0, 100, 257)}

@@ -10,9 +10,9 @@ import pytest
 import jaxkern
 from jaxkern import Paged
 from tests import oracle
-from tests.checks import int32, jitted
+from tests.checks import few_in_xla, int32, jitted
 from tests.masks.inputs import INT32_MAX, INT32_MIN
-from tests.serving.inputs import AT_END, check, few_in_xla, modifiers, padded_call, paginate, run
+from tests.serving.inputs import AT_END, check, modifiers, padded_call, paginate, run
 
 PAGE_SIZES = [1, 3, 8, 16, 20, 24, 64, 256]
 UNEVEN = (509, 0, 130, 1, 384)

@@ -4,7 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxkern
-from tests.serving.inputs import AT_END, check, few_in_xla, modifiers, packed_call, padded_call
+from tests.checks import few_in_xla
+from tests.serving.inputs import AT_END, check, modifiers, packed_call, padded_call
 
 
 def draw_call(seed, *, kv_lens, head_sizes, long_queries):

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import jaxkern
+from tests.checks import few_in_xla
 from tests.oracle import assert_same_bits
-from tests.serving.inputs import AT_END, check, few_in_xla, modifiers, padded_call, run
+from tests.serving.inputs import AT_END, check, modifiers, padded_call, run
 
 UNEVEN = (509, 0, 130, 1, 384)
 MODIFIERS = list(modifiers(1, 1, 1, 1))

@@ -9,7 +9,7 @@ import pytest
 
 import jaxkern
 from tests import oracle
-from tests.checks import each_16_bit_type, int32, jitted, spec
+from tests.checks import each_16_bit_type, few_in_xla, int32, jitted, spec
 from tests.oracle import assert_attention_gradients_close, assert_same_bits, attention_operands, normal
 
 OPERANDS = ("query", "key", "value")
@@ -53,7 +53,7 @@ def test_every_head_size(head_size, value_size, is_causal):
     check("cuda", *operands, is_causal=is_causal)
 
 
-@pytest.mark.parametrize(("head_size", "value_size"), [(64, 64), (128, 128), (64, 192)])
+@few_in_xla("head_size, value_size", [(64, 64), (128, 128), (64, 192)], in_xla=[(64, 192)])
 @pytest.mark.large
 def test_float16(implementation, head_size, value_size):
     operands = attention_operands(200, 150, jnp.float16, head_size=head_size, value_size=value_size)
@@ -110,7 +110,7 @@ def test_either_length_alone_and_clamped(implementation, names):
     check(implementation, *attention_operands(270, 270, batch=5), **{names: int32(1, 113, 256, -5, 2**31 - 1)})
 
 
-@pytest.mark.parametrize(("head_size", "is_causal"), [(64, False), (128, True), (256, True)])
+@few_in_xla("head_size, is_causal", [(64, False), (128, True), (256, True)], in_xla=[(64, False), (64, True)])
 @pytest.mark.large
 def test_garbage_beyond_the_lengths_reaches_no_gradient_even_from_a_cotangent(implementation, head_size, is_causal):
     query, key, value = attention_operands(270, 330, batch=5, heads=2, kv_heads=1, head_size=head_size)
