@@ -36,7 +36,11 @@ $(UV) pip install --quiet --python $1 --constraint .ci/$2.txt --reinstall-packag
 endef
 
 .PHONY: demo test bench lint compat compat-oldest compat-newest clean
+
+# Goals that share .venv/ cannot run side by side.
+ifneq ($(word 2,$(filter demo test bench lint,$(MAKECMDGOALS))),)
 .NOTPARALLEL:
+endif
 
 demo: build/wheel/built
 	$(call install,.venv,pinned)

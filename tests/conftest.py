@@ -27,9 +27,8 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "triton: runs Triton kernels, on the GPU or else in the interpreter")
     config.addinivalue_line("markers", "large: runs in Triton's interpreter only with --triton=all")
 
-    # xdist's workers inherit this environment. They share one card, the CPU's cores and the kernel cache.
+    # xdist's workers inherit this environment. They share one card and the kernel cache.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if "JAXKERN_CACHE_DIR" not in os.environ:
         cache = tempfile.TemporaryDirectory(prefix="jaxkern-tests-")
         config.add_cleanup(cache.cleanup)
