@@ -27,6 +27,12 @@ def _magnitude(x):
 
 
 @triton.jit
+def _largest(tile):
+    """Axis by axis, since Triton would flatten the tile first, and move it between threads to do so."""
+    return tl.max(tl.max(_magnitude(tile), 1), 0)
+
+
+@triton.jit
 def _scales(largest, plan: tl.constexpr):
     """Each block's scale as it is stored, and its reciprocal."""
     top = tl.full(largest.shape, plan.largest, tl.float32)
@@ -56,56 +62,69 @@ def _fp8_bits(x, plan: tl.constexpr):
 
 
 @triton.jit
+def _window(matrix, row, column, pitch: tl.constexpr, down, across):
+    """Pointers to a tile. Its origin is 64 bits wide, and the offsets from there only if they must be."""
+    if pitch * down.shape[0] >= 2**31:
+        down = down.to(tl.int64)
+    return matrix + (row * pitch + column) + (down[:, None] * pitch + across[None, :])
+
+
+@triton.jit
+def _lines_left(first, extent: tl.constexpr, size: tl.constexpr):
+    """How many of a tile's `size` lines exist."""
+    left = size
+    if extent % size:
+        left = tl.minimum(extent - first, size).to(tl.int32)
+    return left
+
+
+@triton.jit
 def quantize(x, spans, long_maxima, values, scales, transposed_values, transposed_scales, plan: tl.constexpr):
     column_tile = (tl.program_id(0) % plan.column_tiles).to(tl.int64)
     row_tile = (tl.program_id(0) // plan.column_tiles % plan.row_tiles).to(tl.int64)
     batch = (tl.program_id(0) // plan.column_tiles // plan.row_tiles).to(tl.int64)
-    down, across = tl.arange(0, plan.tile_rows), tl.arange(0, plan.padded_tile_columns)
-    padded_rows, columns = row_tile * plan.tile_rows + down, column_tile * plan.tile_columns + across
-    has_column = (across < plan.tile_columns) & (columns < plan.columns)
+    padded_row, column = row_tile * plan.tile_rows, column_tile * plan.tile_columns
     if spans is None:
-        rows = padded_rows
-        has_row = rows < plan.rows
-        has_padded_row = has_row
-        is_grouped = True
+        row, rows = padded_row, _lines_left(padded_row, plan.rows, plan.tile_rows)
+        padded_rows = rows
     else:
         span = spans + (broadcast_index(batch, plan.spans_batch) * plan.row_tiles + row_tile) * 3
-        rows = tl.load(span).to(tl.int64) + down
-        has_row = down < tl.load(span + 1)
-        is_grouped = tl.load(span + 2) != 0
-        has_padded_row = tl.full(down.shape, True, tl.int1) & is_grouped
-
+        row, rows = tl.load(span).to(tl.int64), tl.load(span + 1)
+        padded_rows = tl.load(span + 2) * plan.tile_rows
+    down, across = tl.arange(0, plan.tile_rows), tl.arange(0, plan.padded_tile_columns)
+    has_row, has_column = down < rows, across < _lines_left(column, plan.columns, plan.tile_columns)
     exists = has_row[:, None] & has_column[None, :]
-    within = rows[:, None] * plan.columns + columns[None, :]
-    matrix_size: tl.constexpr = plan.rows * plan.columns
-    tile = tl.load(x + broadcast_index(batch, plan.x_batch) * matrix_size + within, exists, other=0).to(tl.float32)
+
+    source = _window(x, broadcast_index(batch, plan.x_batch) * plan.rows + row, column, plan.columns, down, across)
+    tile = tl.load(source, exists, other=0).to(tl.float32)
+    row += batch * plan.rows
+    transposed_row = batch * plan.columns + column
 
     if plan.has_long_blocks and values is None:
-        tl.atomic_max(long_maxima + row_tile, tl.max(_magnitude(tile)), sem="relaxed")
+        tl.atomic_max(long_maxima + row, _largest(tile), sem="relaxed")
     elif plan.block_rows > 1:
-        stored, reciprocals = _scales(tl.max(tl.max(_magnitude(tile), 1, keep_dims=True), 0, keep_dims=True), plan)
-        bits = _fp8_bits(tile * reciprocals, plan)
-        origin = tl.zeros((1, 1), tl.int64) + batch * (plan.row_tiles * plan.column_tiles)
+        stored, reciprocal = _scales(_largest(tile), plan)
+        bits = _fp8_bits(tile * reciprocal, plan)
         if values is not None:
-            tl.store(values + batch * matrix_size + within, bits, exists)
-            tl.store(scales + origin + row_tile * plan.column_tiles + column_tile, stored)
+            tl.store(_window(values, row, column, plan.columns, down, across), bits, exists)
+            tl.store(scales + tl.program_id(0), stored)
         if transposed_values is not None:
-            tl.store(transposed_scales + origin + column_tile * plan.row_tiles + row_tile, stored)
+            tl.store(transposed_scales + (batch * plan.column_tiles + column_tile) * plan.row_tiles + row_tile, stored)
     else:
         if values is not None:
             blocks = tile.reshape(plan.tile_rows, plan.segments, plan.padded_tile_columns // plan.segments)
-            largest = tl.load(long_maxima + rows[:, None]) if plan.has_long_blocks else tl.max(_magnitude(blocks), 2)
+            largest = tl.load(long_maxima + row)[None, None] if plan.has_long_blocks else tl.max(_magnitude(blocks), 2)
             stored, reciprocals = _scales(largest, plan)
             bits = _fp8_bits(blocks * reciprocals[:, :, None], plan).reshape(tile.shape)
-            tl.store(values + batch * matrix_size + within, bits, exists)
-            segments = column_tile * plan.segments + tl.arange(0, plan.segments)
-            places = (batch * plan.rows + rows[:, None]) * plan.scale_columns + segments[None, :]
-            tl.store(scales + places, stored, has_row[:, None] & (segments < plan.scale_columns)[None, :])
+            tl.store(_window(values, row, column, plan.columns, down, across), bits, exists)
+            segment, segments = column_tile * plan.segments, tl.arange(0, plan.segments)
+            has_scale = has_row[:, None] & (segment + segments < plan.scale_columns)[None, :]
+            tl.store(_window(scales, row, segment, plan.scale_columns, down, segments), stored, has_scale)
         if transposed_values is not None:
             of_columns, column_reciprocals = _scales(tl.max(_magnitude(tile), 0), plan)
             bits = _fp8_bits(tile * column_reciprocals[None, :], plan)
-            column_places = (batch * plan.columns + columns) * plan.transposed_scale_columns + row_tile
-            tl.store(transposed_scales + column_places, of_columns, has_column & is_grouped)
+            places = (transposed_row + across) * plan.transposed_scale_columns + row_tile
+            tl.store(transposed_scales + places, of_columns, has_column & (padded_rows > 0))
     if transposed_values is not None:
-        transposed = (batch * plan.columns + columns[:, None]) * plan.padded_rows + padded_rows[None, :]
-        tl.store(transposed_values + transposed, bits.T, has_column[:, None] & has_padded_row[None, :])
+        destination = _window(transposed_values, transposed_row, padded_row, plan.padded_rows, across, down)
+        tl.store(destination, bits.T, has_column[:, None] & (down < padded_rows)[None, :])

@@ -1,5 +1,6 @@
 """Plans `triton_quantize.py`."""
 
+import math
 import struct
 from dataclasses import replace
 
@@ -13,6 +14,8 @@ from jaxkern.plan.triton_launch import WARP_THREADS, triton_launch
 
 _TILE_ELEMENTS = 4096  # Unless the tile is square or a row is longer.
 _THREAD_ELEMENTS = 32
+_REGISTERS = 128  # Those of a thread when 16 warps share an SM.
+_VECTOR = 8  # Rows that are a multiple of this many elements are read in vectors.
 
 
 def tiling_of(problem: QuantizeProblem) -> Tiling:
@@ -34,9 +37,9 @@ def plan_quantize(problem: QuantizeProblem, target: Target) -> Plan:
         smallest_maximum_bits=struct.unpack("i", struct.pack("f", fp8.largest * fp8.smallest_scale))[0],
         mantissa_bits=fp8.mantissa_bits,
         min_exponent=fp8.min_exponent,
-        # Before Hopper, Triton has no such conversion, or one that rounds twice.
-        converts=target.capability is not None and target.capability >= (9, 0),
+        converts=_can_convert(problem, target),
     )
+    warps, registers = _choose_warps(problem, tile_rows * width)
     builder = PlanBuilder()
     for each in declare_passes(problem, tiling, "triton", builder):
         launch = triton_launch(
@@ -46,12 +49,38 @@ def plan_quantize(problem: QuantizeProblem, target: Target) -> Plan:
             constants,
             arguments={name: buffer and _fp8_as_bytes(buffer) for name, buffer in each.arguments.items()},
             grid=(tiling.tiles(tile_rows), 1, 1),
-            warps=tile_rows * width // (_THREAD_ELEMENTS * WARP_THREADS),
+            warps=warps,
             stages=1,
             shared_bytes=tile_rows * width * 4,
+            registers=registers,
         )
         builder.launch(launch)
     return builder.build(tiling.summary(tile_rows))
+
+
+def _choose_warps(problem: QuantizeProblem, tile_elements: int) -> tuple[int, int | None]:
+    """Their count, and the limit of a thread's registers.
+
+    For blocks down the columns, a thread repeats the two divisions of each column that it holds. So half as many
+    threads hold twice the rows. Where no mask takes registers, two such CTAs fit on an SM.
+    """
+    warps = tile_elements // (_THREAD_ELEMENTS * WARP_THREADS)
+    alignment = math.gcd(problem.padded_rows, problem.columns)
+    if not problem.transposed or problem.block[0] != 1:
+        return warps, None
+    if alignment % _VECTOR:  # Left to itself, the assembler would spill to make room for a second CTA.
+        return warps, _REGISTERS
+    return warps // 2, None if problem.spans or alignment % EDGE else _REGISTERS
+
+
+def _can_convert(problem: QuantizeProblem, target: Target) -> bool:
+    """Whether the kernel may round with the GPU's own instruction, and not with integers.
+
+    Before Hopper, Triton has no such conversion, or one that rounds twice. And a converted value must go to only one
+    store: Triton's ptxas 12.8 merges two conversions that fill a word, and leaves any other reader a stale register.
+    """
+    stores_values_twice = problem.plain and problem.transposed and problem.block == (EDGE, EDGE)
+    return target.capability is not None and target.capability >= (9, 0) and not stores_values_twice
 
 
 def _fp8_as_bytes(buffer: Buffer) -> Buffer:

@@ -42,12 +42,11 @@ def test_each_block_has_its_own_scale(implementation, shape, block, source, dtyp
 @pytest.mark.parametrize(
     ("shape", "block", "source", "plain"),
     [
-        ((256, 384), BY_ROW, BF16, True),
         ((2, 131, 258), BY_ROW, FP32, True),
         ((2, 260, 136), BY_SQUARE, BF16, True),
         ((130, 129), BY_ROW, FP16, False),
     ],
-    ids=["whole tiles", "odd edges", "squares", "alone"],
+    ids=["odd edges", "squares", "alone"],
 )
 def test_the_transposed_copy_is_that_of_the_transpose(implementation, shape, block, source, plain):
     x = uneven(shape, source)
@@ -114,6 +113,19 @@ def test_mapped_groups_share_one_input(implementation):
     for (first, _), values, scales in zip(sizes, scaled.values, scaled.scales, strict=True):
         padded = np.concatenate([np.pad(group, [(0, -len(group) % 128), (0, 0)]) for group in np.split(x, [first])])
         assert_quantized(jaxkern.Scaled(values, scales, BY_ROW), padded.T, BY_ROW)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["cuda", "triton"])
+@pytest.mark.parametrize("block", [BY_ROW, BY_SQUARE], ids=["rows", "squares"])
+@pytest.mark.parametrize(("shape", "plain"), [((256, 384), True), ((136, 200), True), ((256, 384), False)], ids=str)
+def test_each_way_of_packing_a_transpose(name, block, shape, plain):
+    """The width of the stores decides how the assembler packs bytes, and it has miscompiled one width only."""
+    x = uneven(shape)
+    copies = copies_of(name, x, block, plain=plain, transposed=True)
+    assert_quantized(copies.transposed, x.T, block)
+    if plain:
+        assert_quantized(copies.plain, x, block)
 
 
 @pytest.mark.gpu
