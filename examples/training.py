@@ -79,7 +79,9 @@ def train(model: nnx.Module, batches: Iterable[Batch], learning_rate: float) -> 
     structure, parameters = nnx.split(model)
     trainer = Trainer(structure, learning_rate)
     state = trainer.start(parameters)
-    step = jax.jit(trainer.step, donate_argnums=0, out_shardings=(jax.tree.map(lambda x: x.sharding, state), None))
+    shardings = jax.tree.map(lambda x: x.sharding, state)
+    state = jax.device_put(state, shardings)  # Committed, as a step leaves it, or the second step would compile again.
+    step = jax.jit(trainer.step, donate_argnums=0, out_shardings=(shardings, None))
     for batch in batches:
         state, loss = step(state, batch)
         nnx.update(model, state.parameters)
