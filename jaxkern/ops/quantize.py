@@ -91,7 +91,7 @@ def quantize_copies(
         transposed=transposed,
         grouped_spans=grouped_spans,
     )
-    first, last = Scaled(*arrays[:2], block), Scaled(*arrays[-2:], block)
+    first, last = (Scaled(values, scales, block) for values, scales in (arrays[:2], arrays[-2:]))
     return Copies(first if plain else None, last if transposed else None, padded_sizes)
 
 
