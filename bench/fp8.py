@@ -3,6 +3,7 @@
 import functools
 import importlib
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -18,6 +19,7 @@ Block: TypeAlias = tuple[int, int]
 
 ACTIVATION_BLOCK, WEIGHT_BLOCK = (1, 128), (128, 128)
 E4M3 = jnp.float8_e4m3fn
+E4M3_LARGEST = 448
 E4M3_ROUNDING = 2**-4  # The most that it costs, relative to the value.
 
 
@@ -28,8 +30,8 @@ def product_case(shape: Gemm) -> Case:
         a, b = shape.make_inputs(key)
         return *quantized(a, ACTIVATION_BLOCK), *quantized(b, WEIGHT_BLOCK)
 
-    def ours(*inputs: jax.Array) -> jax.Array:
-        operands: Any = jaxkern.Scaled(*inputs[:2], ACTIVATION_BLOCK), jaxkern.Scaled(*inputs[2:], WEIGHT_BLOCK)
+    def ours(a: jax.Array, a_scales: jax.Array, b: jax.Array, b_scales: jax.Array) -> jax.Array:
+        operands: Any = jaxkern.Scaled(a, a_scales, ACTIVATION_BLOCK), jaxkern.Scaled(b, b_scales, WEIGHT_BLOCK)
         return shape.ours(*operands)
 
     def reference(a: jax.Array, a_scales: jax.Array, b: jax.Array, b_scales: jax.Array) -> jax.Array:
@@ -107,7 +109,7 @@ def quantize_case(block: Block, shape: tuple[int, int] = (16384, 8192)) -> Case:
         scaled = jaxkern.quantize(x, block)
         return scaled.values, scaled.scales
 
-    contenders = {"jaxkern": ours, "XLA": functools.partial(quantized, block=block)}
+    contenders: dict[str, Callable[..., Arrays]] = {"jaxkern": ours, "XLA": functools.partial(quantized, block=block)}
     return Case(
         name=f"{shape[0]} x {shape[1]} in blocks of {block[0]} x {block[1]}",
         flops=0,
@@ -124,7 +126,7 @@ def quantized(x: jax.Array, block: Block) -> tuple[jax.Array, jax.Array]:
     """The values and the scales of a matrix that has no block of zeros."""
     padded = jnp.pad(x.astype(jnp.float32), [(0, -size % side) for size, side in zip(x.shape, block, strict=True)])
     blocks = padded.reshape(-1, block[0], padded.shape[1] // block[1], block[1])
-    scales = jnp.abs(blocks).max(axis=(1, 3)) / float(jnp.finfo(E4M3).max)
+    scales = jnp.abs(blocks).max(axis=(1, 3)) / E4M3_LARGEST
     values = (blocks / scales[:, None, :, None]).astype(E4M3).reshape(padded.shape)
     return values[: x.shape[0], : x.shape[1]], scales
 

@@ -49,8 +49,8 @@ class Ragged:
 
     def xla_case(self) -> Case:
         case = self.case()
-        contenders = {**case.jax_contenders, "lax.ragged_dot": functools.partial(self._apply, jax.lax.ragged_dot)}
-        return replace(case, jax_contenders=contenders, torch_contenders={})
+        peer = functools.partial(self._apply, jax.lax.ragged_dot)
+        return replace(case, jax_contenders={**case.jax_contenders, "lax.ragged_dot": peer}, torch_contenders={})
 
     def decoding_case(self) -> Case:
         """The weights of an expert that has no row need not be read, so they do not count."""
