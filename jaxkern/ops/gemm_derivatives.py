@@ -138,8 +138,10 @@ class Factor(NamedTuple):
 
     def expanded(self, dtype: Any) -> jax.Array:
         """As it is read."""
-        is_scaled = self.scales is not None and self.block is not None
-        array = dequantize(self.array, self.scales, self.block, dtype) if is_scaled else self.array.astype(dtype)
+        if self.scales is None or self.block is None:
+            array = self.array.astype(dtype)
+        else:
+            array = dequantize(self.array, self.scales, self.block, dtype)
         return array.mT if self.is_transposed else array
 
 

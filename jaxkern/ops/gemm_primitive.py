@@ -51,9 +51,12 @@ def _problem(*, out_dtype: np.dtype[Any], precision: Any, folded_axes: int = 0, 
     a, b = fields["a"], fields["b"]
     groups = fields["group_sizes"].shape[-1:] if fields.get("ragged") == "k" else ()
     matrix = a.shape[-1 if fields["transpose_a"] else -2], b.shape[-2 if fields["transpose_b"] else -1]
+    out = Array((*batch_of(fields), *groups, *matrix), out_dtype.name, out_dtype.itemsize)
     return GemmProblem(
-        **{"bias": None, "residual": None} | fields,
-        out=Array((*batch_of(fields), *groups, *matrix), out_dtype.name, out_dtype.itemsize),
+        bias=fields.pop("bias", None),
+        residual=fields.pop("residual", None),
+        **fields,
+        out=out,
         algorithm=named_algorithm(precision),
         full_precision=any(needs_full_precision(x.dtype, precision) for x in (a, b)),
     )

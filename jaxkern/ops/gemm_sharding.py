@@ -61,23 +61,23 @@ def _signature(keywords: Keywords) -> Signature:
 
 
 def _on_shard(bind: Bind, shard: Shard, keywords: Keywords) -> Results:
-    return bind(keywords | _own_scales(shard, keywords) | _own_groups(shard, keywords))
+    return bind(_with_own_scales(shard, keywords) | _own_groups(shard, keywords))
 
 
-def _own_scales(shard: Shard, keywords: Keywords) -> Keywords:
+def _with_own_scales(shard: Shard, keywords: Keywords) -> Keywords:
     """Where scales are split less than their values, a shard picks its own. Blocks that its edges cut are refined."""
-    changes: Keywords = {}
+    own = dict(keywords)
     for name, axis, edge in _blocked_axes(keywords):
         key, block_key = f"{name}_scales", f"{_SIDES[name]}_block"
         of_values, of_scales = (shard.layout.mesh_axes(shard.operands[x])[axis] for x in (name, key))
         if sharing := of_values[len(of_scales) :]:
             size = keywords[name].shape[axis]
-            block = list(changes.get(block_key, keywords[block_key]))
+            block = list(own[block_key])
             block[axis] = math.gcd(size, edge)
             starts = jax.lax.axis_index(sharing) * size + jnp.arange(0, size, block[axis], dtype=jnp.int32)
-            changes[key] = jnp.take(changes.get(key, keywords[key]), starts // edge, axis, mode="clip")
-            changes[block_key] = tuple(block)
-    return changes
+            own[key] = jnp.take(own[key], starts // edge, axis, mode="clip")
+            own[block_key] = tuple(block)
+    return own
 
 
 def _own_groups(shard: Shard, keywords: Keywords) -> Keywords:

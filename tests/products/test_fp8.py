@@ -70,8 +70,8 @@ def test_16_bit_rows_times_frozen_gated_weights(implementation, m, dtype):
     check_dense(implementation, {"a": normal((m, K), dtype), "b": b, "gate": gate}, activation="silu", **NT)
 
 
-def test_scaled_rows_times_16_bit_weights(implementation):
-    check_dense(implementation, operands(24, 40, K) | {"a": scaled((24, K), BY_ROW)})
+def test_scaled_rows_times_16_bit_experts(implementation):
+    check_experts(implementation, operands(24, 40, K, groups=2) | {"a": scaled((24, K), BY_ROW)}, [7, 12])
 
 
 @pytest.mark.parametrize(
