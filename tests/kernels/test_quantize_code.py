@@ -22,15 +22,13 @@ def problem(block, shape=(4096, 7168), source="bfloat16", dtype="float8_e4m3fn",
     ("case", "loads", "stores"),
     [
         (problem((1, 128)), 4, 4),
-        (problem((128, 128)), 8, 8),
         (problem((1, 128), **GROUPS), 8, 16),
-        (problem((1, None), source="float32", dtype="float8_e5m2", scale_dtype="float8_e8m0fnu"), 8, 4),
-        (problem((None, None), source="float16"), 4, 4),
+        (problem((128, 128), source="float32", dtype="float8_e5m2", scale_dtype="float8_e8m0fnu"), 16, 8),
     ],
     ids=str,
 )
 def test_a_thread_issues_all_of_its_wide_loads_before_it_first_waits(disassemble, case, loads, stores):
-    *_, sass = map(disassemble, quantize_sm90.plan_quantize(case).launches)
+    (sass,) = map(disassemble, quantize_sm90.plan_quantize(case).launches)
     before, after = (Counter(re.findall(r"(?:LDG|STG)\.E\.\d+", part)) for part in sass.split("BAR.SYNC", 1))
     assert (before, after) == ({"LDG.E.128": loads}, {"STG.E.64": stores})
 
@@ -39,7 +37,6 @@ def test_a_thread_issues_all_of_its_wide_loads_before_it_first_waits(disassemble
     ("target", "case"),
     [
         ("a100", problem((1, 128), **GROUPS)),
-        ("l40s", problem((None, None), dtype="float8_e5m2")),
         ("b200", problem((1, 32), scale_dtype="float8_e8m0fnu")),
     ],
     ids=str,

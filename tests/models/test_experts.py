@@ -35,8 +35,8 @@ def test_a_token_gets_the_weighted_sum_of_its_best_experts():
     assert np.linalg.norm(actual - exact) < 0.02 * np.linalg.norm(exact)  # A few roundings to bf16.
 
 
-def assert_fp8_follows_bf16(folder):
-    experts.main(f"--experts 4 --steps 30 --batch-size 4 --learning-rate 0.01 --plot {folder}/losses.svg".split())
+def assert_fp8_follows_bf16(folder, options):
+    experts.main(f"--steps 30 --plot {folder}/losses.svg {options}".split())
     bf16, fp8 = curves_of((folder / "losses.svg").read_text())
     assert len(bf16) == len(fp8) == 30
     fall = bf16[-5:].mean() - bf16[0]
@@ -46,13 +46,13 @@ def assert_fp8_follows_bf16(folder):
 
 def test_fp8_training_follows_bf16(monkeypatch, tmp_path):
     monkeypatch.setattr(experts, "Config", SMALL)
-    assert_fp8_follows_bf16(tmp_path)
+    assert_fp8_follows_bf16(tmp_path, "--experts 4 --batch-size 4 --learning-rate 0.01")
 
 
 @pytest.mark.gpu
 def test_so_it_does_on_kernels_alone(tmp_path):
     with jaxkern.options(strict=True):
-        assert_fp8_follows_bf16(tmp_path)
+        assert_fp8_follows_bf16(tmp_path, "")
 
 
 @pytest.mark.parametrize(
