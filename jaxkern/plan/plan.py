@@ -7,6 +7,7 @@ from typing import TypeAlias
 from jaxkern.plan.arena import Arena
 from jaxkern.plan.launch import Clear, Launch, Step
 from jaxkern.plan.problem import Array
+from jaxkern.plan.tensor_memory import TensorMemory
 
 MASK_WORD_BITS = 16
 
@@ -76,14 +77,30 @@ class PadRows:
     rows: int
 
 
-Rewrite: TypeAlias = Dequantize | Transpose | PadRows
+@dataclass(frozen=True)
+class ScaleAtoms:
+    """Arranges e8m0 scales as Blackwell's tensor cores read them, in words: `[..., strips, steps, 128 * atoms]`.
+
+    They come one for each `block` of a matrix of `shape`, and leave one for each 1 x 32. A strip is `strip_rows` of its
+    rows, and a step 128 of its columns. An atom has a word of four scales for each of 128 rows, and that of row `r` is
+    word `r % 32 * 4 + r // 32`. Scales past the edges are finite, since NaN would spoil the zeros that they multiply.
+    """
+
+    operand: int
+    shape: tuple[int, int]
+    block: tuple[int, int]
+    strip_rows: int
+
+
+Rewrite: TypeAlias = Dequantize | Transpose | PadRows | ScaleAtoms
 
 
 @dataclass(frozen=True)
 class Plan:
     """One custom call. Its buffers are numbered in this order: the operands, `tables`, `results`, `scratch`.
 
-    A table is a constant int32 array, or a summary. `arenas` has one entry for each launch.
+    A table is a constant int32 array, or a summary. `arenas` has one entry for each launch, and
+    `tensor_memories` one for each that has any, by its place among the launches.
 
     XLA does a little work around the call. It applies the `rewrites` in order, and all else numbers the operands that
     they leave. `paddings` gives, by operand, the zeros that it appends to the last axis. It replaces the boolean
@@ -100,6 +117,7 @@ class Plan:
     packed: int | None = None
     reductions: Mapping[int, Reduction] = field(default_factory=dict)
     rewrites: tuple[Rewrite, ...] = ()
+    tensor_memories: Mapping[int, TensorMemory] = field(default_factory=dict)
 
     @property
     def launches(self) -> tuple[Launch, ...]:
@@ -138,6 +156,7 @@ class PlanBuilder:
         self._scratch: list[Array] = []
         self._steps: list[Step] = []
         self._arenas: list[Arena] = []
+        self._tensor_memories: dict[int, TensorMemory] = {}
         self._paddings: dict[int, int] = {}
         self._packed: int | None = None
         self._reductions: dict[int, Reduction] = {}
@@ -186,7 +205,9 @@ class PlanBuilder:
             self._steps.append(Clear(buffer.number, array.bytes))
         return buffer
 
-    def launch(self, launch: Launch, arena: Arena | None = None) -> None:
+    def launch(self, launch: Launch, arena: Arena | None = None, tensor_memory: TensorMemory | None = None) -> None:
+        if tensor_memory:
+            self._tensor_memories[len(self._arenas)] = tensor_memory
         self._steps.append(launch)
         self._arenas.append(arena or Arena(()))
 
@@ -201,6 +222,7 @@ class PlanBuilder:
             paddings=self._paddings,
             packed=self._packed,
             reductions=self._reductions,
+            tensor_memories=self._tensor_memories,
         )
 
     def _newest(self, array: Array) -> Buffer:
