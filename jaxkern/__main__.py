@@ -1,10 +1,14 @@
-"""`python -m jaxkern`: a transformer block through `gemm` and `attention`, explained, checked and, on a GPU, timed."""
+"""`python -m jaxkern`: a transformer block through `gemm` and `attention`, explained, checked and, on a GPU, timed.
 
+`python -m jaxkern check` runs every kernel that this GPU can take.
+"""
+
+import argparse
 import functools
 import statistics
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import jaxkern
+from jaxkern.check.report import check
 
 HEAD_SIZE = 128
 GPU_SHAPE = (4, 2048, 2048)  # Batch, length, width: enough to fill an H100.
@@ -21,6 +26,7 @@ NORM_EPSILON = 1e-5
 CHECKED_ROWS = 64
 TOLERANCE = 0.02  # Each rounding to bf16 costs about 0.002; there are several, and the softmax magnifies some.
 TIMED_ROUNDS, CALLS_IN_A_ROUND = 6, 30
+LONGEST_TIMEOUT = 86400
 
 
 class Weights(NamedTuple):
@@ -139,7 +145,7 @@ def print_times(ours: Callable[..., jax.Array], x: jax.Array, weights: Weights) 
         print(f"  {name:26}{each * 1e3:7.3f} ms  {each / seconds['jaxkern']:5.2f}x")
 
 
-def main() -> int:
+def demonstrate() -> int:
     device = jax.devices()[0]
     on_gpu = device.platform == "gpu"
     batch, length, width = GPU_SHAPE if on_gpu else CPU_SHAPE
@@ -166,5 +172,19 @@ def main() -> int:
     return 0 if passed else 1
 
 
+def main(argv: Sequence[str] = ()) -> int:
+    parser = argparse.ArgumentParser(prog="python -m jaxkern", description=__doc__)
+    command = parser.add_subparsers(dest="command").add_parser("check", help="run each kernel against the reference")
+    command.add_argument("words", nargs="*", help="run only the cases whose names hold all of these")
+    command.add_argument("--timeout", type=float, default=180, metavar="SECONDS", help="for each case (default: 180)")
+    command.add_argument("--jobs", type=int, default=4, help="cases that share the GPU at a time (default: 4)")
+    arguments = parser.parse_args(argv)
+    if arguments.command is None:
+        return demonstrate()
+    if not (0 < arguments.timeout <= LONGEST_TIMEOUT and arguments.jobs > 0):
+        command.error(f"--jobs must be positive, and --timeout positive and at most {LONGEST_TIMEOUT}")
+    return 0 if check(arguments.words, timeout=arguments.timeout, jobs=arguments.jobs) else 1
+
+
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(sys.argv[1:]))

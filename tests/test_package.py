@@ -25,6 +25,7 @@ LAYERS = {
     "compile": {"plan", "kernels"},
     "runtime": {"plan", "compile"},
     "ops": {"plan", "dispatch", "kernels", "compile", "runtime"},
+    "check": {"plan", "runtime", "ops"},
 }
 # and these libraries.
 LIBRARIES = {
@@ -34,6 +35,7 @@ LIBRARIES = {
     "compile": {"nvidia", "triton"},
     "runtime": {"jax", "numpy", "triton"},
     "ops": {"jax", "numpy"},
+    "check": {"jax", "numpy"},
 }
 
 REPORT_IMPORT = """

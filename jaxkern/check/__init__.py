@@ -1,0 +1,1 @@
+"""`python -m jaxkern check`: every kernel that this GPU can take, against the reference."""

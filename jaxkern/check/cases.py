@@ -1,0 +1,204 @@
+"""Small problems that between them reach every kernel. Their edges are ragged, and CTAs get several tiles each."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+from numpy.typing import NDArray
+
+from jaxkern.ops.attention import attention
+from jaxkern.ops.gemm import gemm
+from jaxkern.ops.paged import Paged
+from jaxkern.ops.primitive import Policy
+from jaxkern.ops.quantize import quantize_copies
+from jaxkern.ops.ragged_dot import ragged_dot
+from jaxkern.ops.scaled import Scaled
+from jaxkern.plan import gemm_sm90, gemm_sm100
+from jaxkern.plan.arithmetic import ceil_div
+from jaxkern.plan.gemm_tile import GemmTile
+from jaxkern.plan.plan import Declined, Plan
+from jaxkern.plan.problem import Array, GemmProblem
+from jaxkern.plan.target import Target
+from jaxkern.plan.tensor_memory_probe import plan_probe
+from jaxkern.plan.tile_ring import MAX_SLOTS
+from jaxkern.runtime.call import run_plan
+
+# Of a result's largest value. A rounding to bf16 costs up to 0.004, and a missed tile or step far more.
+TOLERANCE = 0.02
+
+Input: TypeAlias = jax.ShapeDtypeStruct | NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Case:
+    """An input that is only a shape is drawn from the standard normal. `reference` gets 16-bit inputs in float32."""
+
+    name: str
+    inputs: Sequence[Input]
+    run: Callable[..., Any]
+    reference: Callable[..., Any]
+    tolerance: float = TOLERANCE
+
+
+@dataclass(frozen=True)
+class _Call:
+    """`function` takes the inputs, and the keyword `implementation`."""
+
+    name: str
+    inputs: Sequence[Input]
+    function: Callable[..., Any]
+    tolerance: float = TOLERANCE
+
+    def case(self, implementation: str) -> Case:
+        run, reference = (functools.partial(self.function, implementation=each) for each in (implementation, "xla"))
+        return Case(f"{implementation} {self.name}", self.inputs, run, reference, self.tolerance)
+
+
+def _normal(*shape: int, dtype: DTypeLike = jnp.bfloat16) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def _with_gradients(function: Callable[..., jax.Array]) -> Callable[..., Any]:
+    """The first input is the cotangent. Integer inputs have no gradient."""
+
+    def step(cotangent: jax.Array, *inputs: jax.Array, implementation: str) -> Any:
+        result, pull_back = jax.vjp(functools.partial(function, implementation=implementation), *inputs)
+        return result, [each for each in pull_back(cotangent) if each.dtype != jax.dtypes.float0]
+
+    return step
+
+
+def _layer(a: jax.Array, b: jax.Array, bias: jax.Array, residual: jax.Array, implementation: str) -> jax.Array:
+    """The addends are made as large as the product, or their absence would pass."""
+    return gemm(a, b, bias=16 * bias, activation="gelu", residual=16 * residual, implementation=implementation)
+
+
+def _gated(a: jax.Array, b: jax.Array, gate: jax.Array, implementation: str) -> jax.Array:
+    return gemm(a, b, gate=gate, activation="silu", implementation=implementation)
+
+
+def _block_scaled(
+    name: str, m: int, n: int, k: int, blocks: tuple[tuple[int, int], tuple[int, int]], scale_dtype: DTypeLike
+) -> _Call:
+    def scales(rows: int, block: tuple[int, int]) -> NDArray[Any]:
+        shape = (ceil_div(rows, block[0]), ceil_div(k, block[1]))
+        return np.exp2(np.random.default_rng(rows).integers(-2, 2, shape)).astype(scale_dtype)
+
+    def product(a: jax.Array, b: jax.Array, of_a: jax.Array, of_b: jax.Array, implementation: str) -> jax.Array:
+        operands = Scaled(a, of_a, blocks[0]), Scaled(b, of_b, blocks[1])
+        return gemm(*operands, transpose_b=True, implementation=implementation)
+
+    values = [_normal(rows, k, dtype=jnp.float8_e4m3fn) for rows in (m, n)]
+    return _Call(name, [*values, scales(m, blocks[0]), scales(n, blocks[1])], product)
+
+
+def _mxfp8(m: int, n: int) -> _Call:
+    return _block_scaled(f"gemm, mxfp8 {m} x {n}", m, n, 1040, ((1, 32), (1, 32)), jnp.float8_e8m0fnu)
+
+
+def _dense_products() -> Iterator[_Call]:
+    """The gradients of a product are products in the NT and TN layouts."""
+    out = _normal(3000, 2056)
+    yield _Call(
+        "gemm, layer and gradients",
+        [out, _normal(3000, 520), _normal(520, 2056), _normal(2056), out],
+        _with_gradients(_layer),
+    )
+    transposed = functools.partial(gemm, transpose_a=True, transpose_b=True)
+    yield _Call(
+        "gemm, fp16 TT, unaligned",
+        [_normal(203, 520, dtype=jnp.float16), _normal(301, 203, dtype=jnp.float16)],
+        transposed,
+    )
+    yield _Call("gemm, batched", [_normal(600, 64, 64), _normal(600, 64, 64)], gemm)
+    yield _Call("gemm, long k", [_normal(256, 16384), _normal(16384, 256)], gemm)
+    yield _Call("gemm, few rows", [_normal(8, 2048), _normal(2048, 4096)], gemm)
+    yield _Call("gemm, gated", [_normal(1000, 328), _normal(328, 1032), _normal(328, 1032)], _gated)
+
+
+def _paged(query: jax.Array, *arrays: jax.Array, implementation: str) -> jax.Array:
+    key, value, table, lengths = arrays
+    return attention(
+        query, Paged(key, table), Paged(value, table), key_value_seq_lengths=lengths, implementation=implementation
+    )
+
+
+def _quantized(x: jax.Array, *, block: tuple[Any, Any], transposed: bool, implementation: str) -> Any:
+    return quantize_copies(Policy(implementation), x, block, transposed=transposed)
+
+
+def _other_calls() -> Iterator[_Call]:
+    yield _block_scaled("gemm, fp8 blocks", 1000, 1032, 1040, ((1, 128), (128, 128)), jnp.float32)
+    sizes = np.array([300, 0, 1, 700, 129, 70, 0, 650], np.int32)
+    yield _Call(
+        "ragged_dot and gradients",
+        [_normal(2000, 520), _normal(2000, 264), _normal(8, 264, 520), sizes],
+        _with_gradients(ragged_dot),
+    )
+    for name, block, transposed in (("blocks", (1, 128), True), ("a whole matrix", (None, None), False)):
+        yield _Call(
+            f"quantize, {name}",
+            [_normal(1000, 1024)],
+            functools.partial(_quantized, block=block, transposed=transposed),
+            0,
+        )
+
+    query, key = _normal(2, 1000, 8, 128), _normal(2, 1000, 2, 128)
+    causal = functools.partial(attention, is_causal=True)
+    yield _Call("attention, causal, and gradients", [query, query, key, key], _with_gradients(causal))
+    yield _Call("attention, 64 queries", [_normal(1, 64, 2, 64), *[_normal(1, 32768, 2, 64)] * 2], attention)
+    table = np.random.default_rng(0).permutation(512).reshape(2, 256).astype(np.int32)
+    pages, lengths = _normal(512, 16, 2, 128), np.array([4096, 1001], np.int32)
+    yield _Call("attention, paged decoding", [_normal(2, 1, 8, 128), pages, pages, table, lengths], _paged)
+
+
+def _forced_product(name: str, plan: Callable[[GemmProblem], Plan | Declined]) -> Case:
+    """With over a dozen tiles for each cluster, so that the deepest ring wraps."""
+    a, b, out = (Array(shape, "bfloat16", 2) for shape in ((8000, 136), (136, 8200), (8000, 8200)))
+
+    def run(*operands: jax.Array) -> jax.Array:
+        planned = plan(GemmProblem(a, b, None, None, out))
+        if isinstance(planned, Declined):
+            raise ValueError(planned.reason)
+        return run_plan(planned, *operands)[0]
+
+    return Case(name, [_normal(*a.shape), _normal(*b.shape)], run, jnp.matmul)
+
+
+def _ring_case(target: Target, slots: int) -> Case:
+    def plan(problem: GemmProblem) -> Plan | Declined:
+        if target.arch == "sm_100":
+            return gemm_sm100.plan_gemm(problem, target, gemm_sm100.PairTile(256, slots))
+        schedule = gemm_sm90.GemmSchedule(band=8, ctas=target.sm_count // 2 * 2, counter_slots=slots)
+        return gemm_sm90.plan_gemm(problem, target, GemmTile(128, 256, cluster=(2, 1)), schedule)
+
+    return _forced_product(f"cuda tile ring, depth {slots}", plan)
+
+
+def _tensor_memory_case() -> Case:
+    plan = plan_probe()
+    buffers = [_normal(*each.shape, dtype=jnp.float32) for each in plan.results]
+    return Case("cuda tensor memory", buffers, functools.partial(run_plan, plan), lambda *inputs: inputs, tolerance=0)
+
+
+def cases_for(target: Target) -> dict[str, Case]:
+    cases: list[Case] = []
+    dense, others = [*_dense_products(), _mxfp8(1000, 200)], list(_other_calls())
+    if target.arch == "sm_100":
+        wide = _mxfp8(4096, 1536), _mxfp8(4096, 2304)  # On a B200, with two accumulators and with one.
+        cases += [_tensor_memory_case(), *(call.case("cuda") for call in (*dense, *wide))]
+    if target.arch == "sm_90":
+        cases += (call.case("cuda") for call in (*dense, *others))
+    if cases:
+        cases += (_ring_case(target, slots) for slots in range(1, MAX_SLOTS + 1))
+    if target.capability and target.capability >= (8, 0):
+        float32 = _Call(
+            "gemm, float32", [_normal(520, 328, dtype=jnp.float32), _normal(328, 392, dtype=jnp.float32)], gemm
+        )
+        cases += (call.case("triton") for call in (*dense, float32, *others))
+    return {case.name: case for case in cases}
