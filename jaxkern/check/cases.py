@@ -157,9 +157,15 @@ def _other_calls() -> Iterator[_Call]:
     yield _Call("attention, paged decoding", [_normal(2, 1, 8, 128), pages, pages, table, lengths], _paged)
 
 
+def _float32_calls() -> Iterator[_Call]:
+    normal = functools.partial(_normal, dtype=jnp.float32)
+    yield _Call("gemm, float32", [normal(520, 328), normal(328, 392)], gemm)
+    yield _Call("attention, float32, and gradients", [normal(2, 1000, 4, 64)] * 4, _with_gradients(attention))
+
+
 def _forced_product(name: str, plan: Callable[[GemmProblem], Plan | Declined]) -> Case:
-    """With over a dozen tiles for each cluster, so that the deepest ring wraps."""
-    a, b, out = (Array(shape, "bfloat16", 2) for shape in ((8000, 136), (136, 8200), (8000, 8200)))
+    """With about eight tiles for each cluster, so that the deepest ring wraps."""
+    a, b, out = (Array(shape, "bfloat16", 2) for shape in ((6000, 136), (136, 6200), (6000, 6200)))
 
     def run(*operands: jax.Array) -> jax.Array:
         planned = plan(GemmProblem(a, b, None, None, out))
@@ -197,8 +203,5 @@ def cases_for(target: Target) -> dict[str, Case]:
     if cases:
         cases += (_ring_case(target, slots) for slots in range(1, MAX_SLOTS + 1))
     if target.capability and target.capability >= (8, 0):
-        float32 = _Call(
-            "gemm, float32", [_normal(520, 328, dtype=jnp.float32), _normal(328, 392, dtype=jnp.float32)], gemm
-        )
-        cases += (call.case("triton") for call in (*dense, float32, *others))
+        cases += (call.case("triton") for call in (*dense, *others, *_float32_calls()))
     return {case.name: case for case in cases}
