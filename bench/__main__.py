@@ -40,7 +40,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         epilog="suites:\n" + "\n".join(f"  {name:25}{suite.about}" for name, suite in SUITES.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("suites", nargs="*", metavar="suite", help="the suites to run (default: all), or 'report'")
+    parser.add_argument(
+        "suites", nargs="*", metavar="suite", help="the suites to run (default: all for this card), or 'report'"
+    )
     parser.add_argument(
         "--out",
         type=Path,
@@ -57,11 +59,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"Wrote {report.PAGE}")
         return 0
 
-    names = args.suites or list(SUITES)
+    capability = getattr(jax.devices()[0], "compute_capability", None)
+    for_this_card = [name for name, suite in SUITES.items() if suite.capability in (None, capability)]
+    names = args.suites or for_this_card
     if unknown := [name for name in names if name not in SUITES]:
         parser.error(f"no suite named {', '.join(unknown)}; there are {', '.join(SUITES)}")
     if (for_gpu := [name for name in names if SUITES[name].needs_gpu]) and jax.default_backend() != "gpu":
         parser.error(f"JAX found no GPU, so it cannot run {', '.join(for_gpu)}")
+    if name := next((name for name in names if name not in for_this_card), None):
+        parser.error(f"{name} needs a GPU of compute capability {SUITES[name].capability}")
     return 0 if run_suites(names, args.out) else 1
 
 

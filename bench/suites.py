@@ -6,6 +6,7 @@ from typing import Any
 
 from bench import (
     attention,
+    blackwell,
     flex,
     fp8,
     gated,
@@ -28,12 +29,16 @@ from bench.results import Row
 
 @dataclass(frozen=True)
 class Suite:
-    """In a `pairwise` suite, each row has one peer and answers its own question, so the rows have no mean."""
+    """In a `pairwise` suite, each row has one peer and answers its own question, so the rows have no mean.
+
+    One with a `capability` runs only on such a card.
+    """
 
     about: str
     rows: Callable[[], Iterator[Row]]
     needs_gpu: bool = True
     pairwise: bool = False
+    capability: str | None = None
 
 
 def comparison(about: str, cases: Iterable[Case], *, sustained: bool, **rounds: Any) -> Suite:
@@ -49,6 +54,10 @@ def rule_comparison(about: str, rule: schedules.Rule) -> Suite:
 
 def pairwise_comparison(about: str, cases: Iterable[Case]) -> Suite:
     return replace(comparison(about, cases, sustained=False), pairwise=True)
+
+
+def blackwell_comparison(about: str, cases: Iterable[Case]) -> Suite:
+    return replace(comparison(f"on sm_100: {about}", cases, sustained=True), capability=blackwell.CAPABILITY)
 
 
 SUITES = {
@@ -151,5 +160,8 @@ SUITES = {
     ),
     "raster": rule_comparison("one band over all rows of tiles, on against off", schedules.RASTER),
     "grid": rule_comparison("the fewest CTAs that add no wave, on against off", schedules.GRID),
+    "blackwell": blackwell_comparison("dense products against XLA and cuBLAS", map(blackwell.dense_case, gemm.DENSE)),
+    "blackwell-ring": blackwell_comparison("each depth of the tile ring", map(blackwell.depth_case, blackwell.SQUARES)),
+    "blackwell-mxfp8": blackwell_comparison("mxfp8 against cuDNN", map(blackwell.mxfp8_case, blackwell.SQUARES)),
     "startup": Suite("import and compilation times; needs no GPU", startup.rows, needs_gpu=False),
 }
