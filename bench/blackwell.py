@@ -1,6 +1,7 @@
 """The experimental Blackwell GEMM: against its peers, at each depth of its ring of tiles, and in mxfp8."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -71,7 +72,7 @@ def mxfp8_case(shape: Gemm) -> Case:
         pairs = ((a, a_scales), (b, b_scales))
         return shape.reference(*(dequantized(values, scales.astype(jnp.float32), MX_BLOCK) for values, scales in pairs))
 
-    contenders = {"jaxkern": ours, "cuDNN": cudnn}
+    contenders: dict[str, Callable[..., jax.Array]] = {"jaxkern": ours, "cuDNN": cudnn}
     return replace(
         shape.case(), make_inputs=make_inputs, reference=reference, jax_contenders=contenders, torch_contenders={}
     )

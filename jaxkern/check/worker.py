@@ -39,7 +39,7 @@ def describe(target: Target) -> dict[str, Any]:
 def _drawn(each: Input, generator: np.random.Generator) -> NDArray[Any]:
     if isinstance(each, np.ndarray):
         return each
-    return generator.standard_normal(each.shape, np.float32).astype(each.dtype)
+    return np.asarray(generator.standard_normal(each.shape, np.float32), each.dtype)
 
 
 def _compare(result: jax.Array, expected: jax.Array, tolerance: float) -> tuple[float, str | None]:
