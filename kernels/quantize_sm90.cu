@@ -7,7 +7,6 @@
 // A long block is a row of many tiles, and takes two launches. The first only measures, into `long_maxima`.
 #include "plan.cuh"
 #include "quantize_blocks.cuh"
-#include "raster.cuh"
 
 using Element = Plan::Element;
 using Scale = Plan::ScaleBits;
@@ -99,11 +98,9 @@ struct Tile {
   int rows, columns, padded_rows;
 
   DEVICE explicit Tile(const int* spans) {
-    constexpr u32 TILES = Plan::row_tiles * Plan::column_tiles;
-    const auto [row_tile, column_tile] =
-        banded<Plan::column_tiles, Plan::band, false>(blockIdx.x % TILES, Plan::row_tiles);
-    batch = blockIdx.x / TILES;
-    column = i64(column_tile) * Plan::tile_columns;
+    const u32 row_tile = blockIdx.x / Plan::column_tiles % Plan::row_tiles;
+    batch = blockIdx.x / Plan::column_tiles / Plan::row_tiles;
+    column = i64(blockIdx.x % Plan::column_tiles) * Plan::tile_columns;
     columns = lines_left<Plan::tile_columns, Plan::columns>(column);
     row = padded_row = i64(row_tile) * TILE_ROWS;
     rows = padded_rows = lines_left<TILE_ROWS, Plan::rows>(row);

@@ -19,7 +19,6 @@ _HELD_RUNS = 4  # For each thread, unless the tile is square or a row is too lon
 _SM_REGISTERS = 65536
 # Beside the elements that a thread holds. Transposing takes more, and so do loads of less than a run.
 _SPARE_REGISTERS, _MORE_SPARE_REGISTERS = 32, 48
-_BAND = 8  # Rows of tiles that run side by side, so that together they fill whole sectors of the transpose's scales.
 _MAX_TILE_BYTES = 128 * _MAX_THREADS  # Half of an SM's registers.
 
 
@@ -99,9 +98,7 @@ class _Blocks:
         )
 
 
-def plan_quantize(
-    problem: QuantizeProblem, threads: Threads | None = None, residents: int | None = None, band: int = _BAND
-) -> Plan:
+def plan_quantize(problem: QuantizeProblem, threads: Threads | None = None, residents: int | None = None) -> Plan:
     """`residents` is how many CTAs the compiler must leave room for on an SM."""
     tiling = tiling_of(problem)
     seen, threads = tiling.problem, threads or choose_threads(tiling)
@@ -130,7 +127,6 @@ def plan_quantize(
         ScaleBits=Symbol("u32" if problem.scale_dtype == "float32" else "u8"),
         threads=threads.count,
         residents=residents,
-        band=min(band, tiling.row_tiles(threads.tile_rows)) if problem.transposed else 1,
         patches=arena.offset("patches") if problem.transposed else 0,
         RowBlocks=by_row.constants(arena),
         ColumnBlocks=by_column.constants(arena),
