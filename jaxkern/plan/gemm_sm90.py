@@ -35,7 +35,7 @@ from jaxkern.plan.tile_ring import TileRing
 
 _THREADS = (CONSUMERS + 1) * hopper.WARPGROUP_THREADS
 MIN_STAGES, MAX_STAGES = 3, 8
-_MIN_COUNTED_DEPTH = 1024
+_MIN_COUNTED_DEPTH, _MIN_COUNTED_WAVES = 512, 24
 _COUNTER = Array((1,), "int32", 4)
 
 
@@ -57,8 +57,8 @@ def default_schedule(problem: GemmProblem, target: Target, tile: GemmTile) -> Ge
     # Ping-pong and narrow tiles are chosen where memory or latency binds, and there every SM's loads count.
     is_wide = not tile.pingpong and min(tile.rows, tile.columns) >= 128
     clusters = even_grid(tiles, slots) if is_wide and not problem.ragged else min(tiles, slots)
-    # Tiles of a ragged k are as uneven as its groups. Clearing the counter pays off once they are long.
-    counts_tiles = problem.ragged == "k" and depth >= _MIN_COUNTED_DEPTH and tile.ctas == 1 and tiles > clusters
+    # Tiles of a ragged k are as uneven as its groups. A CTA claims a few ahead, so evening them out takes many.
+    counts_tiles = problem.ragged == "k" and depth >= _MIN_COUNTED_DEPTH and tiles >= _MIN_COUNTED_WAVES * clusters
     return GemmSchedule(band, tile.ctas * clusters, counter_slots=int(counts_tiles))
 
 

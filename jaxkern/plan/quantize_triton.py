@@ -66,8 +66,10 @@ def _choose_warps(problem: QuantizeProblem, tile_elements: int) -> tuple[int, in
     """
     warps = tile_elements // (_THREAD_ELEMENTS * WARP_THREADS)
     alignment = math.gcd(problem.padded_rows, problem.columns)
-    if not problem.transposed or problem.block[0] != 1:
+    if not problem.transposed:
         return warps, None
+    if problem.block[0] != 1:  # The transposing of a whole block is faster among fewer warps too.
+        return warps // 2, None
     if alignment % _VECTOR:  # Left to itself, the assembler would spill to make room for a second CTA.
         return warps, _REGISTERS
     return warps // 2, None if problem.spans or alignment % EDGE else _REGISTERS
