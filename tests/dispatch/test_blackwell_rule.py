@@ -5,11 +5,15 @@ from dataclasses import replace
 import jax
 import jax.numpy as jnp
 import pytest
+from hypothesis import given
 
 import jaxkern
 from jaxkern.plan.gemm_sm100 import best_tile
+from jaxkern.plan.launch import TensorMap
 from tests.checks import lower_for_cuda
 from tests.plan.problems import B200, H100, array, constants, decide, gated, gemm, grouped, microscaled, scaled
+from tests.plan.strategies import examples, gemm_problems
+from tests.plan.test_plans import assert_just_covers, assert_tma_takes, buffers
 
 SQUARE = gemm(4096, 4096, 4096, "NT")
 
@@ -54,20 +58,22 @@ def test_narrow_tiles_spread_a_small_product_but_never_cut_a_panel_of_an_n_major
     assert best_tile(gated(gemm(512, 1024, 4096, "NT")), B200).columns == 128
 
 
-@pytest.mark.parametrize(
-    "problem", [gemm(300, 520, 72, "NT", batches=((3,), (3,))), gated(gemm(700, 200, 64))], ids=str
-)
-def test_the_grid_has_a_pair_for_each_tile_and_the_tiles_cover_the_result(problem):
-    (launch,) = decide(problem, B200, experimental=True).plan.launches
-    plan = constants(launch)
-    for tiles, size, extent in (
-        (plan.Raster.rows, 256, problem.m),
-        (plan.Raster.columns, plan.tile_columns, problem.n),
-    ):
-        assert (tiles - 1) * size < extent <= tiles * size
-    assert launch.grid[0] == 2 * plan.Raster.rows * plan.Raster.columns * problem.out.size // (problem.m * problem.n)
-    assert launch.cluster == 2
+@examples(60)
+@given(gemm_problems())
+def test_any_product_gets_maps_that_tma_takes_and_a_pair_for_each_tile(problem):
+    plan = decide(problem, B200, experimental=True, implementation="cuda").plan
+    (launch,), arrays = plan.launches, buffers(problem, plan)
+    for each in launch.parameters:
+        if isinstance(each, TensorMap):
+            assert_tma_takes(each, arrays[each.buffer], is_alone=False)
     assert launch.shared_bytes <= B200.shared_bytes
+
+    kernel = constants(launch)
+    assert_just_covers(kernel.Raster.rows, 256, kernel.m)
+    assert_just_covers(kernel.Raster.columns, kernel.tile_columns, problem.n)
+    assert_just_covers(kernel.steps, kernel.step_depth, problem.k)
+    pairs = kernel.Raster.rows * kernel.Raster.columns * problem.out.size // (kernel.m * problem.n)
+    assert (launch.grid, launch.cluster) == ((2 * pairs, 1, 1), 2)
 
 
 def bf16(*shape):
