@@ -71,6 +71,7 @@ def list_spans(
         warps=_WARPS,
         stages=1,
         shared_bytes=2 * chunk * _LISTED_SLOTS * 8,
+        registers=255,  # Left to itself, the assembler spills to fit more CTAs.
     )
     builder.launch(launch)
     return spans
