@@ -55,7 +55,7 @@ class Attention:
         qkv = tuple(jax.random.normal(key, shape).astype(self.dtype) for key, shape in zip(keys, shapes, strict=True))
         return (*qkv, jnp.asarray(self._live_lengths())) if self.padded else qkv
 
-    def attend(self, function: Callable[..., jax.Array], implementation: str, *inputs: jax.Array) -> jax.Array:
+    def attend(self, function: Callable[..., jax.Array], implementation: str | None, *inputs: jax.Array) -> jax.Array:
         lengths = inputs[3] if self.padded else None
         return function(
             *inputs[:3],

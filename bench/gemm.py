@@ -24,7 +24,7 @@ class Gemm:
     dtype: str = "bfloat16"
     epilogue: Literal["", "bias + gelu", "bias + residual"] = ""
     model: str = ""
-    implementation: str = "cuda"
+    implementation: str | None = "cuda"
 
     def case(self) -> Case:
         return Case(

@@ -13,6 +13,7 @@ from bench import (
     masks,
     memory,
     ragged,
+    random_shapes,
     schedules,
     serving,
     short_tiles,
@@ -149,6 +150,8 @@ SUITES = {
     "attention-models": comparison(
         "attention of public models", (shape.case() for shape in attention.MODELS), sustained=False
     ),
+    "gemm-random": Suite("seeded products against XLA", lambda: random_shapes.rows(random_shapes.gemm_case)),
+    "attention-random": Suite("seeded attention against XLA", lambda: random_shapes.rows(random_shapes.attention_case)),
     "raster": rule_comparison("one band over all rows of tiles, on against off", schedules.RASTER),
     "grid": rule_comparison("the fewest CTAs that add no wave, on against off", schedules.GRID),
     "startup": Suite("import and compilation times; needs no GPU", startup.rows, needs_gpu=False),
