@@ -34,7 +34,7 @@ def _clear_rows(result, batch, start, end, worker, plan: tl.constexpr):
     if result is not None:
         origin = batch.to(tl.int64) * plan.extent
         first, last = (origin + start) * plan.n, (origin + end) * plan.n
-        for offset in range(first + worker * plan.cleared, last, plan.workers * plan.cleared):
+        for offset in range(first + worker.to(tl.int64) * plan.cleared, last, plan.workers * plan.cleared):
             index = offset + tl.arange(0, plan.cleared)
             tl.store(result + index, 0.0, index < last)
 
