@@ -128,6 +128,8 @@ def defers_store(problem: GemmProblem, tile: GemmTile) -> bool:
 
     A residual then comes by TMA under as many steps again, into the same registers: none are left for direct loads.
     """
+    if problem.gate and problem.bias and not problem.has_fp8 and panels(problem, tile) == 1:
+        return False  # The assembler would serialise the products.
     return (
         not tile.pingpong
         and tile.parts == 1

@@ -7,7 +7,7 @@ struct Origin {
   u32 batch, row, column;
 };
 
-// Never fused with an activation's last product, so that every kernel rounds a row alike.
+// Never fused with a scale or an activation's last product, so that every kernel rounds a row alike.
 DEVICE float2 add_unfused(float2 a, float2 b) { return {__fadd_rn(a.x, b.x), __fadd_rn(a.y, b.y)}; }
 
 // A thread's view of one row of the bias or the residual, which may be broadcast along any axis.

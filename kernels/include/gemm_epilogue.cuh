@@ -108,9 +108,7 @@ class Epilogue {
     static_assert(Bias::row_stride == 0);
     const AddendRow<Plan, Bias> bias(arrays_.bias, own_origin(0, 0));
     for_each_new_pair(panel, [&](int half, int pair) {
-      const float2 addend = bias.pair(8 * pair);
-      block.at(half, pair, 0) += addend.x;
-      block.at(half, pair, 1) += addend.y;
+      block.set_pair(half, pair, add_unfused(block.pair_at(half, pair), bias.pair(8 * pair)));
     });
   }
 

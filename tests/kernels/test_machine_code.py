@@ -41,6 +41,7 @@ GEMMS = {
     "bias and gelu": (layer("NT", bias=True, activation="gelu"), GemmTile(128, 256, cluster=(2, 1))),
     "staged residual": (layer(bias=True, activation="relu", residual=True), GemmTile(128, 256)),
     "direct residual": (layer(residual=array(4096, 4096, dtype="float32")), GemmTile(128, 128, pingpong=True)),
+    "gate and bias, one panel": (gated(layer(bias=True, activation="silu")), GemmTile(128, 128)),
     "preactivation": (layer(bias=True, activation="gelu_exact", return_preactivation=True), GemmTile(128, 192)),
     "unaligned result": (layer("NT", n=50257), GemmTile(128, 256)),
     "float32 result": (layer(out="float32", activation="silu"), GemmTile(128, 128)),
@@ -77,6 +78,14 @@ def test_a_variant_compiles_cleanly_in_one_launch_and_gathers_only_scales_that_c
     problem, tile = FULLEST_VARIANTS[case]
     (launch,) = plan_gemm(problem, H100, tile).launches
     assert ("LDGSTS" in disassemble(launch)) == (problem.has_fp8 and problem.a_block[1] < problem.k)
+
+
+def test_a_bias_is_never_fused_with_the_scales_before_it(disassemble):
+    """The compiler would fuse them in some panels only, so that a row's bits depended on its tile."""
+    problem = scaled(gemm(64, 256, 512, "NT", bias=True, out="float32"), (1, 512), (1, 512))
+    tile = GemmTile(64, 64, pingpong=True)
+    (launch,) = plan_gemm(problem, H100, tile).launches
+    assert len(re.findall(r"\bFADD\b", disassemble(launch))) == tile.accumulators
 
 
 def test_a_split_gemm_leaves_its_epilogue_to_a_sum_without_atomics(disassemble):

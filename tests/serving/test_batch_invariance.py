@@ -67,6 +67,26 @@ def test_a_row_of_a_product(implementation, n, k, transpose_b):
         assert_same_bits(product(rows), whole[rows])
 
 
+@pytest.mark.gpu  # Only a GPU's compilers fuse a sum with the product before it.
+@pytest.mark.parametrize("variant", ["scales and bias", "gate and residual"])
+def test_a_row_of_a_product_whose_epilogue_multiplies_and_adds(implementation, variant):
+    m, n, k = 1500, 2112, 256
+    a, b = oracle.gemm_operands(m, n, k, transpose_b=True)
+    residual = oracle.normal((m, n), seed=1)
+
+    def product(rows):
+        if variant == "scales and bias":
+            operands, options = (jaxkern.quantize(x, block=(1, None)) for x in (a[rows], b)), {"bias": residual[0]}
+        else:
+            operands, options = (a[rows], b), {"gate": b[::-1], "activation": "silu", "residual": residual[rows]}
+        settings = {"transpose_b": True, "out_dtype": np.float32, "implementation": implementation}
+        return np.asarray(jaxkern.gemm(*operands, **settings, **options))
+
+    whole = product(slice(None))
+    for rows in companies(m, 1, 129):
+        assert_same_bits(product(rows), whole[rows])
+
+
 def test_a_row_of_dot_general(implementation):
     a, b = oracle.gemm_operands(150, 44, 1100, dtype_for(implementation))
     settings = {"preferred_element_type": np.float32, "implementation": implementation, **HIGHEST}
