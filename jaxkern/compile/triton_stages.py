@@ -33,7 +33,7 @@ def run(kernel: Kernel) -> tuple[bytes, str, str, dict[str, Any]]:
             "num_stages": kernel.triton.stages,
             "maxnreg": kernel.triton.registers,
             "ptx_version": None if kernel.arch.endswith("a") else _PORTABLE_PTX_VERSION,
-            "enable_fp_fusion": True,
+            "enable_fp_fusion": kernel.triton.contracts,
             "sanitize_overflow": False,
         }
     )

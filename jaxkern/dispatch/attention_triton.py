@@ -3,7 +3,7 @@
 import math
 
 from jaxkern.dispatch.rules import Request, Verdict
-from jaxkern.dispatch.triton_support import check_triton
+from jaxkern.dispatch.triton_support import as_requested, check_triton
 from jaxkern.plan.attention_backward_triton import plan_backward
 from jaxkern.plan.attention_forward_triton import plan_forward
 from jaxkern.plan.attention_triton_cost import backward_sweeps, forward_tilings
@@ -13,6 +13,8 @@ from jaxkern.plan.target import Target
 
 _LARGEST_HEAD = 256
 _LARGEST_TILE = 128
+_FEWEST_QUERIES_FOR_XLA = 64
+_MOST_SCORES_FOR_XLA = 2**28  # A gigabyte of them.
 _POSITION_MARGIN = 8192  # Tiles and blocks reach past the ends of their axes.
 
 
@@ -30,6 +32,26 @@ def _check_support(problem: AttentionProblem, target: Target) -> Declined | None
     return None
 
 
+def _check_speed(problem: AttentionProblem, target: Target, request: Request, *, is_backward: bool) -> Declined | None:
+    """Large float32 heads leave room only for tiles too small for Hopper's fast products. No other GPU has been timed.
+
+    Triton keeps what it wins in other ways: skipped blocks, short queries, and scores that would crowd the memory.
+    """
+    skips_blocks = problem.window or problem.is_summarised or problem.query_starts or problem.is_paged
+    is_large = problem.residual.size * problem.keys > _MOST_SCORES_FOR_XLA
+    if request.insists_on_kernel or target.arch != "sm_90" or problem.query.dtype != "float32":
+        return None
+    if skips_blocks or is_large or problem.queries < _FEWEST_QUERIES_FOR_XLA:
+        return None
+    head = max(problem.head_size, problem.value_size)
+    if head > 128:
+        is_slower = problem.full_precision or (is_backward and problem.keys > 256)
+    else:
+        is_slower = head > 64 and problem.full_precision and is_backward and not problem.is_causal
+    precision = " at full precision" * problem.full_precision
+    return Declined(f"is measured slower than XLA for float32 heads of {head}{precision}") if is_slower else None
+
+
 def _no_tile(target: Target) -> Declined:
     return Declined(f"has no tile that fits in {target.shared_bytes} bytes of shared memory")
 
@@ -40,18 +62,20 @@ def _within_grid(plan: Plan) -> Verdict:
 
 
 def triton_forward(problem: AttentionProblem, target: Target, request: Request) -> Verdict:
-    if declined := _check_support(problem, target):
+    if declined := _check_support(problem, target) or _check_speed(problem, target, request, is_backward=False):
         return declined
     wanted = forward_tilings(problem, target, batch_invariant=request.batch_invariant)
     tilings = [tiling for tiling in wanted if tiling]
-    return _within_grid(plan_forward(tilings, target)) if tilings == wanted else _no_tile(target)
+    return _within_grid(as_requested(plan_forward(tilings, target), request)) if tilings == wanted else _no_tile(target)
 
 
 def triton_backward(problem: AttentionBackwardProblem, target: Target, request: Request) -> Verdict:
-    if declined := _check_support(problem.forward, target):
+    forward = problem.forward
+    if declined := _check_support(forward, target) or _check_speed(forward, target, request, is_backward=True):
         return declined
     wanted = backward_sweeps(problem, target, batch_invariant=request.batch_invariant)
     sweeps = [(work, tiling) for work, tiling in wanted if tiling]
     if sweeps != wanted:
         return _no_tile(target)
-    return _within_grid(plan_backward(problem, target, sweeps, deterministic=request.deterministic))
+    plan = plan_backward(problem, target, sweeps, deterministic=request.deterministic)
+    return _within_grid(as_requested(plan, request))

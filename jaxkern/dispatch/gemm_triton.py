@@ -3,7 +3,7 @@
 import math
 
 from jaxkern.dispatch.rules import Request, Verdict
-from jaxkern.dispatch.triton_support import check_triton
+from jaxkern.dispatch.triton_support import as_requested, check_triton
 from jaxkern.plan.gemm_operands import fold_batch
 from jaxkern.plan.gemm_rewrites import Rewritten
 from jaxkern.plan.gemm_triton import TritonTile, count_tiles, plan_gemm
@@ -34,7 +34,7 @@ def decide_triton(problem: GemmProblem, target: Target, request: Request) -> Ver
     tiles = max(count_tiles(fold_batch(rewritten.problem), tile), math.prod(problem.batch) * problem.groups)
     if tiles + target.sm_count > MAX_AXIS:
         return Declined(f"counts tiles in 32 bits, and there would be {tiles}")
-    return rewritten.around(plan_gemm(rewritten.problem, target, tile))
+    return rewritten.around(as_requested(plan_gemm(rewritten.problem, target, tile), request))
 
 
 def _check_saving(problem: GemmProblem, rewritten: Rewritten, target: Target, tile: TritonTile) -> Declined | None:

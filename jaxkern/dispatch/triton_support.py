@@ -1,6 +1,10 @@
 """What every Triton kernel needs."""
 
-from jaxkern.plan.plan import Declined
+from dataclasses import replace
+
+from jaxkern.dispatch.rules import Request
+from jaxkern.plan.launch import Launch, Step
+from jaxkern.plan.plan import Declined, Plan
 from jaxkern.plan.target import Target
 from jaxkern.plan.triton_launch import ELEMENT_TYPES
 
@@ -15,3 +19,14 @@ def check_triton(target: Target, dtype: str, algorithm: object) -> Declined | No
     if algorithm is not None:
         return Declined(f"takes no dot algorithm, and precision names {algorithm}")
     return None
+
+
+def as_requested(plan: Plan, request: Request) -> Plan:
+    """Which products the compiler merges into sums changes with a kernel's shapes. So under `batch_invariant`, none."""
+
+    def uncontracted(step: Step) -> Step:
+        if not isinstance(step, Launch) or step.kernel.triton is None:
+            return step
+        return replace(step, kernel=replace(step.kernel, triton=replace(step.kernel.triton, contracts=False)))
+
+    return replace(plan, steps=tuple(map(uncontracted, plan.steps))) if request.batch_invariant else plan

@@ -88,6 +88,7 @@ class TritonOptions:
     stages: int
     registers: int | None
     shared_limit: int
+    contracts: bool = True  # Whether the compiler may round a product and a sum as one, where it sees fit.
 
 
 @dataclass(frozen=True)

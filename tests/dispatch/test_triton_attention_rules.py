@@ -1,15 +1,17 @@
 """When attention goes to Triton, and what holds for every plan that it gets there."""
 
+import re
 from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from jaxkern.compile.compiler import compile_kernel
 from jaxkern.plan.attention_triton_cost import backward_sweeps, forward_tilings
 from jaxkern.plan.problem import MAX_AXIS
 from jaxkern.plan.target import NAMED_TARGETS, Target
-from tests.plan.problems import H100, array, attention, backward, decide, packed
+from tests.plan.problems import H100, array, attention, backward, decide, gemm, packed
 
 L40S = NAMED_TARGETS["l40s"]
 TARGETS = (*NAMED_TARGETS.values(), replace(L40S, name="rtx", capability=(12, 0)))
@@ -119,3 +121,29 @@ def test_scratch_memory_is_linear_in_the_length():
         return sum(x.bytes for x in (*plan.scratch, *plan.results))
 
     assert scratch(2**20) == 4 * scratch(2**18)
+
+
+@pytest.mark.parametrize(
+    ("head", "options", "expected"),
+    [
+        (256, {}, ("triton", "xla")),
+        (256, {"full_precision": True}, ("xla", "xla")),
+        (128, {"full_precision": True}, ("triton", "xla")),
+        (128, {"full_precision": True, "is_causal": True}, ("triton", "triton")),
+        (256, {"full_precision": True, "window": (64, 0)}, ("triton", "triton")),
+        (256, {"full_precision": True, "batch": 512}, ("triton", "triton")),
+    ],
+)
+def test_large_float32_heads_go_to_xla_where_that_is_faster_unless_a_kernel_is_asked_for(head, options, expected):
+    problem = attention(1024, 1024, head, dtype="float32", **options)
+    passes = (problem, backward(problem))
+    assert tuple(decide(each).implementation for each in passes) == expected
+    assert {decide(each, strict=True).implementation for each in passes} == {"triton"}
+
+
+def test_under_batch_invariance_the_compiler_is_left_no_choice_of_roundings():
+    """For an L40S, it merged the activation into the residual's sum for one row and not for many."""
+    (launch,) = decide(gemm(1, 72, 40, activation="gelu", residual=True), L40S, batch_invariant=True).plan.launches
+    assert not re.search(r"\b(add|mul)\.f32", compile_kernel(launch.kernel).ptx)
+    for each in (attention(64, 64), backward(attention(64, 64))):
+        assert not any(x.kernel.triton.contracts for x in decide(each, L40S, batch_invariant=True).plan.launches)
