@@ -38,5 +38,6 @@ def write(key: str, payload: bytes) -> None:
         draft.replace(folder() / key)
     except OSError as error:
         _logger.debug("could not write to the kernel cache: %s", error)
+    finally:
         with contextlib.suppress(OSError):
             draft.unlink()

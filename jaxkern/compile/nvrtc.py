@@ -1,13 +1,18 @@
 """NVRTC, from NVIDIA's wheel. It needs neither a GPU nor a driver."""
 
+import contextlib
 import ctypes
 import functools
+import signal
 import sys
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 _LIBRARY = "nvidia/cu13/lib/libnvrtc.so.13"
+_SIGACTION_BYTES = 256  # More than any C library needs.
+_start_lock = threading.Lock()
 
 
 class Output(NamedTuple):
@@ -59,7 +64,34 @@ def _fetch(program: ctypes.c_void_p, what: str) -> bytes:
     return buffer.raw
 
 
+@contextlib.contextmanager
+def _keeping_action(number: signal.Signals) -> Iterator[None]:
+    """Python's `signal` module knows nothing of a handler's flags, and works only in the main thread."""
+    sigaction, saved = ctypes.CDLL(None).sigaction, ctypes.create_string_buffer(_SIGACTION_BYTES)
+    sigaction(number, None, saved)
+    try:
+        yield
+    finally:
+        sigaction(number, saved, None)
+
+
+@functools.cache
+def _start() -> None:
+    """NVRTC exits the process on SIGINT or SIGTERM while it parses its first program, so that one is empty.
+
+    It then puts the handlers back with other flags, under which Ctrl-C would no longer interrupt a blocked call.
+    """
+    with _keeping_action(signal.SIGINT), _keeping_action(signal.SIGTERM):
+        _compile("an empty program", "empty.cu", "", {}, ["--minimal", "--no-cache"])
+
+
 def compile_program(name: str, file: str, source: str, headers: Mapping[str, str], flags: Sequence[str]) -> Output:
+    with _start_lock:
+        _start()
+    return _compile(name, file, source, headers, flags)
+
+
+def _compile(name: str, file: str, source: str, headers: Mapping[str, str], flags: Sequence[str]) -> Output:
     program = ctypes.c_void_p()
     contents, names = _strings(list(headers.values())), _strings(list(headers))
     _call(

@@ -2,10 +2,9 @@
 
 import re
 import subprocess
-import tempfile
-from pathlib import Path
 from typing import Any
 
+import triton  # noqa: F401  # Starting at a submodule would deadlock with another thread that is importing Triton.
 from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import CUDABackend, get_ptxas
@@ -99,12 +98,11 @@ def _type_name(dtype: str) -> str:
 
 
 def _assemble(kernel: Kernel, ptx: str, assembler: str) -> tuple[bytes, str]:
-    with tempfile.TemporaryDirectory(prefix="jaxkern-") as folder:
-        source, cubin = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
-        source.write_text(ptx)
-        command = [assembler, "-v", f"--gpu-name={kernel.arch}", str(source), "-o", str(cubin)]
-        # Leaving descriptors open lets Python spawn without a fork, which is unsafe beside JAX's threads.
-        done = subprocess.run(command, capture_output=True, text=True, check=False, close_fds=False)
-        if done.returncode:
-            raise RuntimeError(f"ptxas could not assemble {kernel.name}:\n{done.stderr}")
-        return cubin.read_bytes(), done.stderr
+    """Through pipes, so that a full disk stops nothing and a kill leaves nothing. ptxas would copy "-" to a file."""
+    command = [assembler, "-v", f"--gpu-name={kernel.arch}", "/proc/self/fd/0", "-o", "/proc/self/fd/1"]
+    # Leaving descriptors open lets Python spawn without a fork, which is unsafe beside JAX's threads.
+    done = subprocess.run(command, input=ptx.encode(), capture_output=True, check=False, close_fds=False)
+    log = done.stderr.decode()
+    if done.returncode or not done.stdout.startswith(b"\x7fELF"):
+        raise RuntimeError(f"ptxas could not assemble {kernel.name} (status {done.returncode}):\n{log}")
+    return done.stdout, log
