@@ -7,6 +7,7 @@
 #include <string>
 
 #include "driver.h"
+#include "sha256.h"
 
 namespace jaxkern {
 namespace {
@@ -22,10 +23,20 @@ std::vector<size_t> ParameterSizes(CUkernel handle) {
   }
 }
 
+// The driver is not told an image's size and trusts its contents, and the cache would keep a damaged one for good.
+void CheckDigest(const Kernel& kernel) {
+  if (Sha256(Concat(kernel.name, '\0', kernel.image)) != kernel.digest) {
+    throw Error("its name and image do not match their digest. The stored function is damaged: lower it again.");
+  }
+}
+
 // A library belongs to no context, so one serves every device. Only the shared-memory limit is set device by device.
 class Entry {
  public:
-  explicit Entry(std::string_view image) : image_(image) {}
+  explicit Entry(const Kernel& kernel) : name_(kernel.name), image_(kernel.image) {}
+
+  // Enough to notice a record that points at another kernel's digest, without reading the image at every launch.
+  bool Resembles(const Kernel& kernel) const { return kernel.name == name_ && kernel.image.size() == image_.size(); }
 
   const LoadedKernel* IfReady(int ordinal, unsigned shared_bytes) const {
     const auto limit = shared_limits_.find(ordinal);
@@ -33,7 +44,7 @@ class Entry {
   }
 
   // Keeps each stage that succeeds, so that calls which fail again and again do not pile up libraries.
-  const LoadedKernel& MakeReady(std::string_view name, int ordinal, unsigned shared_bytes) {
+  const LoadedKernel& MakeReady(int ordinal, unsigned shared_bytes) {
     if (const LoadedKernel* ready = IfReady(ordinal, shared_bytes)) return *ready;  // Another thread came first.
     const CUdevice device = DeviceAt(ordinal);
     if (!library_) {
@@ -43,7 +54,7 @@ class Entry {
     }
     if (!kernel_) {
       CUkernel handle;
-      JAXKERN_CU(cuLibraryGetKernel, &handle, library_, std::string(name).c_str());
+      JAXKERN_CU(cuLibraryGetKernel, &handle, library_, name_.c_str());
       kernel_ = {handle, ParameterSizes(handle)};
     }
     JAXKERN_CU(cuKernelSetAttribute, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes, kernel_->handle,
@@ -53,6 +64,7 @@ class Entry {
   }
 
  private:
+  const std::string name_;
   const std::string image_;  // A copy: the driver loads lazily, and the attributes go with their executable.
   CUlibrary library_ = nullptr;
   std::optional<LoadedKernel> kernel_;
@@ -70,13 +82,15 @@ const LoadedKernel& LoadKernel(const Kernel& kernel, int ordinal, unsigned share
   static Cache& cache = *new Cache;  // Never destroyed: XLA's threads may still be launching when the process exits.
   {
     const std::shared_lock lock(cache.mutex);
-    if (const auto found = cache.by_digest.find(kernel.digest); found != cache.by_digest.end()) {
+    const auto found = cache.by_digest.find(kernel.digest);
+    if (found != cache.by_digest.end() && found->second.Resembles(kernel)) {
       if (const LoadedKernel* ready = found->second.IfReady(ordinal, shared_bytes)) return *ready;
     }
   }
+  CheckDigest(kernel);
   const std::unique_lock lock(cache.mutex);
-  Entry& entry = cache.by_digest.try_emplace(std::string(kernel.digest), kernel.image).first->second;
-  return entry.MakeReady(kernel.name, ordinal, shared_bytes);
+  Entry& entry = cache.by_digest.try_emplace(std::string(kernel.digest), kernel).first->second;
+  return entry.MakeReady(ordinal, shared_bytes);
 }
 
 }  // namespace jaxkern

@@ -1,5 +1,6 @@
 #include "steps.h"
 
+#include <algorithm>
 #include <limits>
 
 #include "error.h"
@@ -72,8 +73,8 @@ class Decoder {
 
   Kernel ReadKernel() {
     Kernel kernel;
-    kernel.name = kernel_name_ = ReadString("name");
-    kernel.arch = ReadString("arch");
+    kernel.name = kernel_name_ = ReadLabel("name");
+    kernel.arch = ReadLabel("arch");
     kernel.digest = ReadString("digest");
     if (kernel.digest.size() != kDigestBytes) Fail("digest has ", kernel.digest.size(), " bytes, not ", kDigestBytes);
     kernel.image = ReadString("image");
@@ -133,6 +134,14 @@ class Decoder {
     const Buffer& buffer = buffers_[Read("buffer", 0, static_cast<int64_t>(buffers_.size()) - 1)];
     const int64_t offset = Read("offset", 0, buffer.size);
     return {buffer.data + offset, buffer.size - offset};
+  }
+
+  // Messages quote it, and Python could not decode one that held other bytes.
+  std::string_view ReadLabel(const char* field) {
+    const std::string_view label = ReadString(field);
+    const auto is_printable = [](char c) { return ' ' <= c && c <= '~'; };
+    if (!std::all_of(label.begin(), label.end(), is_printable)) Fail(field, " is not printable ASCII");
+    return label;
   }
 
   std::string_view ReadString(const char* field) {

@@ -88,6 +88,26 @@ def run_in_threads(attributes, devices, repeats):
         return _observe(lambda: list(threads.map(repeat, devices))[-1])
 
 
+def run_repeatedly(attributes, rounds, calls):
+    """After each round, the bytes that `malloc` has handed out, and the round's counts of loads and launches.
+
+    A round's calls are one loop in XLA, which is several times quicker than one in Python.
+    """
+    call = jax.ffi.ffi_call(launcher.TARGET, RESULTS, has_side_effect=True)
+
+    @jax.jit
+    def repeat(*operands):
+        return jax.lax.fori_loop(0, calls, lambda *_: call(*operands, **attributes)[0], np.zeros(256, np.uint8))
+
+    stand_in.take_log()
+    history = np.zeros((rounds, 3), np.int64)
+    for entry in history:
+        repeat(*OPERANDS).block_until_ready()
+        entry[1:] = list(map(stand_in.take_log().count, (b"cuLibraryLoadData", b"cuLaunchKernelEx")))
+        entry[0] = _allocated_bytes()
+    return history.T
+
+
 def free_executables():
     jax.clear_caches()
     gc.collect()
@@ -100,6 +120,16 @@ def fail_next(function, status):
 def allows_command_buffers():
     jax.devices()  # XLA asks for a handler's traits as it registers it, which waits for the backend.
     return stand_in.allows_command_buffers()
+
+
+class _MallocCounts(ctypes.Structure):
+    _fields_ = (("counts", ctypes.c_uint * 10),)
+
+
+def _allocated_bytes():
+    mallinfo = ctypes.CFUNCTYPE(_MallocCounts)(("mallinfo", ctypes.CDLL(None)))
+    *_, in_mappings, _, _, in_arenas, _, _ = mallinfo().counts
+    return in_mappings + in_arenas
 
 
 def _operands_on(device):

@@ -22,13 +22,17 @@ DRIVER = "libcuda.so.1"
 _serial = itertools.count()
 
 
-def compile_driver(source: Path, folder: Path) -> Path:
+def compile_cxx(source: Path, output: Path, *flags) -> Path:
     triton = Path(importlib.util.find_spec("triton").origin).parent
     includes = ["-isystem", jax.ffi.include_dir(), "-isystem", triton / "backends/nvidia/include"]
     compiler = shlex.split(os.environ.get("CXX", "c++"))
-    flags = ["-std=c++17", "-shared", "-fPIC", "-pthread"]
-    subprocess.run([*compiler, *flags, *includes, source, "-o", folder / DRIVER], check=True)
-    return folder / DRIVER
+    subprocess.run([*compiler, "-std=c++17", "-pthread", *includes, source, *flags, "-o", output], check=True)
+    return output
+
+
+def compile_driver(source: Path, folder: Path, *flags) -> Path:
+    """With the driver's name inside, so that a program which is linked to it never opens another."""
+    return compile_cxx(source, folder / DRIVER, "-shared", "-fPIC", f"-Wl,-soname,{DRIVER}", *flags)
 
 
 @contextlib.contextmanager

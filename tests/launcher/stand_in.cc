@@ -228,6 +228,7 @@ const char* take_log() {
   static std::string taken;
   const std::lock_guard lock(mutex);
   taken = std::exchange(log_lines, "");
+  tensor_maps.clear();
   return taken.c_str();
 }
 

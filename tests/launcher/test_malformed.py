@@ -137,6 +137,29 @@ def test_a_damaged_word(in_child, message, case):
     assert_refused(in_child(child.run, attributes), message)
 
 
+@pytest.mark.parametrize("byte", [b"\0", b"\n", b"\x8b"], ids=str)
+@pytest.mark.parametrize(("field", "text"), [("name", b"kernel"), ("arch", b"sm_90a")])
+def test_a_label_that_no_message_could_quote(in_child, field, text, byte):
+    attributes = attributes_of(GOOD_STEP, new_launch())
+    strings = attributes["strings"].replace(text, byte + text[1:], 1)
+    assert_refused(in_child(child.run, attributes | {"strings": strings}), f"{field} is not printable ASCII")
+
+
+def test_a_damaged_image_never_reaches_the_driver_or_the_cache(in_child):
+    attributes = attributes_of(GOOD_STEP, new_launch())
+    outcome = in_child(child.run, attributes | {"strings": attributes["strings"][:-1] + b"b"})
+    assert_refused(outcome, "do not match their digest")
+    assert outcome.calls("cuLibraryLoadData") == []
+    assert in_child(child.run, attributes).launches[0]["image"] == "sm_90a"
+
+
+def test_the_digest_of_another_kernel_does_not_launch_that_one(in_child):
+    attributes = attributes_of(new_launch(), new_launch())
+    first, second = attributes["steps"].reshape(2, -1)
+    second[5] = first[5]
+    assert_refused(in_child(child.run, attributes), "do not match their digest")
+
+
 def test_steps_cut_short_anywhere(in_child):
     launch = new_launch(Pointer(RESULT), Scalar(1), WHOLE_MATRIX)
     attributes = attributes_of(launch, GOOD_STEP)

@@ -129,6 +129,13 @@ def test_an_image_may_end_in_a_nul_as_ptx_does(in_child):
     assert seen["parameters"] == [5]
 
 
+def test_the_digest_holds_on_either_side_of_where_the_hash_needs_another_block(in_child):
+    for size in (55, 56, 63, 64, 65, 100_000):
+        launch = new_launch()
+        image = b"sm_90a\0".ljust(size - len(launch.kernel.name) - 1, b"\xfe")
+        assert in_child(child.run, encode([launch], {launch.kernel: image})).error is None
+
+
 def test_an_image_outlives_the_executable_that_brought_it(in_child, run):
     launch = new_launch(*[Scalar(0)] * 600)  # An image too large for the caches in which glibc leaves memory untouched.
     run(launch)
