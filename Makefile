@@ -2,12 +2,14 @@
 #
 #   make demo     a transformer block through gemm and attention
 #   make test     the tests, against the built wheel; with a GPU, its tests too
+#   make sanitize compute-sanitizer over each kernel family, which needs a GPU
+#   make fuzz     damaged calls to the launcher, under AddressSanitizer and UBSan
 #   make bench    the benchmarks, which need a GPU
 #   make lint     ruff, mypy and clang-format
 #   make compat   the same wheel on the oldest and the newest jax (which needs Python 3.12 or later)
 #   make clean
 #
-# ARGS goes to pytest or to the benchmark. PYTHON names the interpreter; after changing it, run `make clean`.
+# ARGS goes to the program that a command runs. PYTHON names the interpreter; after changing it, run `make clean`.
 
 PYTHON := $(shell .ci/find-python)
 WORKERS := 2
@@ -35,10 +37,10 @@ $(UV) pip install --quiet --python $1 --constraint .ci/$2.txt --reinstall-packag
 	$(foreach extra,$3 $(CUDA),"$$(ls build/wheel/*.whl)[$(extra)]") build/wheel/*.whl
 endef
 
-.PHONY: demo test bench lint compat compat-oldest compat-newest clean
+.PHONY: demo test sanitize fuzz bench lint compat compat-oldest compat-newest clean
 
 # Goals that share .venv/ cannot run side by side.
-ifneq ($(word 2,$(filter demo test bench lint,$(MAKECMDGOALS))),)
+ifneq ($(word 2,$(filter demo test sanitize fuzz bench lint,$(MAKECMDGOALS))),)
 .NOTPARALLEL:
 endif
 
@@ -49,6 +51,14 @@ demo: build/wheel/built
 test: build/wheel/built
 	$(call install,.venv,pinned,test)
 	$(FROM_WHEEL) .venv/bin/python -m pytest --numprocesses $(WORKERS) $(ARGS)
+
+sanitize: build/wheel/built
+	$(call install,.venv,pinned,test)
+	$(FROM_WHEEL) .venv/bin/python tests/sanitize.py $(ARGS)
+
+fuzz: build/wheel/built
+	$(call install,.venv,pinned)
+	.venv/bin/python -m tests.launcher.fuzz $(ARGS)
 
 bench: build/wheel/built
 	$(call install,.venv,pinned,bench)

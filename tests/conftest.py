@@ -58,7 +58,7 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(scope="session", autouse=True)
 def _memory_pool():
-    if has_hopper():
+    if has_hopper() and poison.has_pool():
         poison.reserve()
 
 
@@ -82,7 +82,8 @@ def uncompiled(monkeypatch):
 @pytest.fixture(autouse=True)
 def _poisoned_memory(request):
     """Every GPU test starts with NaN in the memory that it will be given."""
-    with poison.poisoned() if request.node.get_closest_marker("gpu") else contextlib.nullcontext():
+    is_poisoned = request.node.get_closest_marker("gpu") and poison.has_pool()
+    with poison.poisoned() if is_poisoned else contextlib.nullcontext():
         yield
 
 

@@ -9,6 +9,7 @@ So the gaps are plugged for as long as the test runs, and the poisoned block is 
 
 import contextlib
 import functools
+import os
 import time
 
 import jax
@@ -37,6 +38,11 @@ def _free(block):
     block.block_until_ready().delete()
     while _bytes_in_use() >= in_use and time.monotonic() < deadline:
         time.sleep(0.001)
+
+
+def has_pool():
+    """Under `make sanitize` each array is an allocation of its own, and there is nothing to fill beforehand."""
+    return os.environ.get("XLA_PYTHON_CLIENT_ALLOCATOR") != "platform"
 
 
 def reserve():

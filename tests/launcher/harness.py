@@ -31,8 +31,7 @@ def compile_cxx(source: Path, output: Path, *flags) -> Path:
 
 
 def compile_driver(source: Path, folder: Path, *flags) -> Path:
-    """With the driver's name inside, so that a program which is linked to it never opens another."""
-    return compile_cxx(source, folder / DRIVER, "-shared", "-fPIC", f"-Wl,-soname,{DRIVER}", *flags)
+    return compile_cxx(source, folder / DRIVER, "-shared", "-fPIC", *flags)
 
 
 @contextlib.contextmanager

@@ -1,0 +1,110 @@
+"""Runs compute-sanitizer's tools over a few small GPU tests of each kernel family, all side by side."""
+
+import argparse
+import contextlib
+import itertools
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+
+TOOLS = {
+    # The launcher counts a kernel's parameters by asking for one too many, which is an API error.
+    "memcheck": ("--padding", "1024", "--report-api-errors", "no"),
+    "racecheck": (),
+    "synccheck": (),
+}
+
+# A test's file, its name and the id of its case. Each group is one process for each tool.
+GROUPS = {
+    "gemm": [
+        ("kernels/test_forced_gemm", "a_forced_plan_matches_the_oracle", "ping-pong NT, cluster (2, 1)"),
+        ("kernels/test_forced_gemm", "a_forced_plan_matches_the_oracle", "unaligned parts"),
+        ("kernels/test_skinny_gemm", "a_forced_plan_matches_the_oracle", "two parts"),
+    ],
+    "variants": [
+        ("quantize/test_kernels", "the_transposed_copy_is_that_of_the_transpose", "cuda-odd edges"),
+        ("kernels/test_skinny_variants", "a_forced_plan_matches_float64", "groups, fp8 B, NN"),
+        ("kernels/test_forced_variants", "a_forced_plan_matches_float64", "fp8, gated experts"),
+    ],
+    "attention": [
+        ("kernels/test_forced_short", "a_forced_short_plan_matches_the_oracle", "a gather"),
+        ("kernels/test_forced_attention", "a_forced_forward_plan_matches_the_oracle", "128 rows, ragged, in order"),
+        ("kernels/test_forced_attention", "a_forced_backward_plan_matches_the_oracle", "ragged, in order"),
+    ],
+    "triton": [
+        ("quantize/test_kernels", "the_transposed_copy_is_that_of_the_transpose", "triton-odd edges"),
+        ("kernels/test_triton_gemm_variants", "a_forced_tile_gives_the_product", "along m"),
+        ("kernels/test_triton_attention", "a_few_keys_split_their_queries_over_ctas", "triton"),
+    ],
+}
+
+
+def command(tool, group):
+    # Other processes are ptxas, and other kernels XLA's.
+    scope = ("--target-processes", "application-only", "--kernel-name", "kns=jaxkern")
+    sanitizer = ("compute-sanitizer", "--tool", tool, *TOOLS[tool], *scope, "--error-exitcode", "1")
+    cases = (f"tests/{file}.py::test_{name}[{case}]" for file, name, case in GROUPS[group])
+    return [*sanitizer, sys.executable, "-u", "-m", "pytest", "-v", "-m", "gpu", "--timeout", "0", *cases]
+
+
+@contextlib.contextmanager
+def started(command, log, cache):
+    # In a pool, an access beyond one array would land in the next, and memcheck would allow it.
+    environment = {"JAXKERN_CACHE_DIR": cache, **os.environ, "XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
+    with log.open("w") as file:
+        process = subprocess.Popen(command, stdout=file, stderr=file, cwd=ROOT, env=environment, process_group=0)
+    try:
+        yield process
+    finally:
+        if process.poll() is None:
+            os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+def verdict(status, log, cases):
+    """Whether a run is clean, and why. A skipped test has checked nothing, so it does not count."""
+    passed = len(re.findall(r"\bPASSED\b", log))
+    summary = "".join(re.findall(r"\w+ SUMMARY: .*", log)[-1:]) or "no summary"
+    ending = "timed out" if status is None else f"status {status}"
+    is_clean = status == 0 and passed == cases and "SUMMARY: 0 " in summary
+    return is_clean, f"{passed} of {cases} passed, {ending}, {summary}"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tools", nargs="+", choices=TOOLS, default=list(TOOLS))
+    parser.add_argument("--groups", nargs="+", choices=GROUPS, default=list(GROUPS))
+    parser.add_argument("--timeout", type=float, default=600, help="seconds for each process (default: 600)")
+    parser.add_argument("--logs", type=Path, default=ROOT / "build/sanitize", help="the folder for a log of each")
+    arguments = parser.parse_args()
+    if not shutil.which("compute-sanitizer"):
+        sys.exit("compute-sanitizer is not on the PATH. It comes with the CUDA toolkit.")
+    arguments.logs.mkdir(parents=True, exist_ok=True)
+
+    logs = {
+        run: arguments.logs / f"{'-'.join(run)}.log" for run in itertools.product(arguments.tools, arguments.groups)
+    }
+    deadline, failures = time.monotonic() + arguments.timeout, 0
+    with tempfile.TemporaryDirectory(prefix="jaxkern-tests-") as cache, contextlib.ExitStack() as stack:
+        processes = {run: stack.enter_context(started(command(*run), log, cache)) for run, log in logs.items()}
+        for (tool, group), process in processes.items():
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(deadline - time.monotonic())
+            is_clean, reason = verdict(
+                process.returncode, logs[tool, group].read_text(errors="replace"), len(GROUPS[group])
+            )
+            print(f"{tool:10} {group:10} {'clean' if is_clean else 'NOT CLEAN':10} {reason}", flush=True)
+            failures += not is_clean
+    sys.exit(f"{failures} of {len(logs)} runs are not clean. Their logs are in {arguments.logs}." if failures else 0)
+
+
+if __name__ == "__main__":
+    main()
