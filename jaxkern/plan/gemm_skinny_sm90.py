@@ -208,7 +208,7 @@ def _operand_constants(problem: GemmProblem, tile: SkinnyTile, arena: Arena) -> 
         "GateScales": gate_scales.constants(arena, weight_batch),
         "scaling_lanes": min(LANES, max(each.count if each.array else 0 for each in scales)),
         "ragged": problem.ragged is not None,
-        "Groups": gemm_groups.group_constants(problem, gemm_groups.tile_slots(problem, 0), arena, counts_tiles=False),
+        "Groups": gemm_groups.group_constants(problem, gemm_groups.tile_slots(problem, 0), arena),
     }
 
 

@@ -24,27 +24,28 @@ from jaxkern.plan.gemm_tile import (
     steps,
     trims_rows,
 )
-from jaxkern.plan.hopper import PANEL_ROW_BYTES, WARP_ROWS, row_padding
-from jaxkern.plan.launch import Constant, Constants, Kernel, Launch, Parameter, TensorMap
+from jaxkern.plan.hopper import row_padding
+from jaxkern.plan.launch import Constant, Constants, Kernel, Launch, Parameter
 from jaxkern.plan.order import even_grid, raster_band
 from jaxkern.plan.plan import Buffer, Declined, Plan, PlanBuilder, overflow
 from jaxkern.plan.problem import Array, GemmProblem
 from jaxkern.plan.sum_parts import Epilogue, parts_array, sum_parts
 from jaxkern.plan.target import Target
+from jaxkern.plan.tile_ring import TileRing
 
 _THREADS = (CONSUMERS + 1) * hopper.WARPGROUP_THREADS
 MIN_STAGES, MAX_STAGES = 3, 8
-_MIN_COUNTED_DEPTH = 1024
+_MIN_COUNTED_DEPTH, _MIN_COUNTED_WAVES = 512, 24
 _COUNTER = Array((1,), "int32", 4)
 
 
 @dataclass(frozen=True)
 class GemmSchedule:
-    """`band` is in rows of tiles. With `counts_tiles`, a ragged product's CTAs take their tiles from a counter."""
+    """`band` is in rows of tiles. With `counter_slots`, tiles come from a counter, through a ring of so many."""
 
     band: int
     ctas: int
-    counts_tiles: bool = False
+    counter_slots: int = 0
 
 
 def default_schedule(problem: GemmProblem, target: Target, tile: GemmTile) -> GemmSchedule:
@@ -56,9 +57,15 @@ def default_schedule(problem: GemmProblem, target: Target, tile: GemmTile) -> Ge
     # Ping-pong and narrow tiles are chosen where memory or latency binds, and there every SM's loads count.
     is_wide = not tile.pingpong and min(tile.rows, tile.columns) >= 128
     clusters = even_grid(tiles, slots) if is_wide and not problem.ragged else min(tiles, slots)
-    # Tiles of a ragged k are as uneven as its groups. Clearing the counter pays off once they are long.
-    counts_tiles = problem.ragged == "k" and depth >= _MIN_COUNTED_DEPTH and tile.ctas == 1 and tiles > clusters
-    return GemmSchedule(band, tile.ctas * clusters, counts_tiles)
+    # Tiles of a ragged k are as uneven as its groups. A CTA claims a few ahead, so evening them out takes many.
+    counts_tiles = problem.ragged == "k" and depth >= _MIN_COUNTED_DEPTH and tiles >= _MIN_COUNTED_WAVES * clusters
+    return GemmSchedule(band, tile.ctas * clusters, counter_slots=int(counts_tiles))
+
+
+def counter_ring(problem: GemmProblem, tile: GemmTile, schedule: GemmSchedule) -> TileRing | None:
+    """One warp reads a ragged product's tile numbers. Otherwise the consumers, the producer and the gatherer all do."""
+    readers = 1 if problem.ragged else 4 * CONSUMERS + 1 + (scales(problem, tile).ring.stages > 0)
+    return TileRing(schedule.counter_slots, (readers,) * tile.ctas) if schedule.counter_slots else None
 
 
 @dataclass(frozen=True)
@@ -73,8 +80,9 @@ def _lay_out(problem: GemmProblem, target: Target, tile: GemmTile, schedule: Gem
     """The deepest ring that fits, or else the shallowest that works. Staging slots get what is left."""
     stage_bytes = sum(operand.bytes for operand in operands(problem, tile).values())
     # A tile that waits in a slot is one that no other CTA can take.
-    tiles = gemm_groups.tile_slots(problem, 2 + tile.pingpong if schedule.counts_tiles else 4)
-    others = (*tiles.regions(), *scales(problem, tile).ring.regions())
+    numbers = counter_ring(problem, tile, schedule)
+    tiles = gemm_groups.tile_slots(problem, 2 + tile.pingpong if numbers else 4)
+    others = (*tiles.regions(), *scales(problem, tile).ring.regions(), *(numbers.regions() if numbers else ()))
     for stages in range(max(MIN_STAGES, min(MAX_STAGES, target.shared_bytes // stage_bytes)), MIN_STAGES - 1, -1):
         for slots in (4, 2, 1):
             ring, staging = hopper.Ring("operands", stages, stage_bytes), hopper.Staging(CONSUMERS, slots)
@@ -98,7 +106,8 @@ def plan_gemm(
     builder = PlanBuilder()
     buffers, final = declare_buffers(builder, original, problem)
     epilogue = Epilogue(builder.scratch(parts_array(tile.parts, problem.out))) if tile.parts > 1 else final
-    counter = builder.scratch(_COUNTER, cleared=True) if schedule.counts_tiles else None
+    numbers = counter_ring(problem, tile, schedule)
+    counter = builder.scratch(_COUNTER, cleared=True) if numbers else None
 
     constants = Constants.of(
         **_tile_constants(problem, tile, schedule),
@@ -108,7 +117,9 @@ def plan_gemm(
         Operands=layout.operands.constants(arena),
         Staging=layout.staging.constants(arena),
         Scales=scales(problem, tile).constants(arena),
-        Groups=gemm_groups.group_constants(problem, layout.tiles, arena, counts_tiles=schedule.counts_tiles),
+        Groups=gemm_groups.group_constants(problem, layout.tiles, arena),
+        counts_tiles=numbers is not None,
+        Counter=numbers.constants(arena) if numbers else Constants.of(),
     )
     kernel = Kernel(_name(problem, tile), "gemm_sm90.cu", hopper.ARCH, constants, mma_widths=(tile.columns,))
     parameters = (*_parameters(problem, tile, buffers, epilogue), hopper.pointer(counter))
@@ -117,7 +128,7 @@ def plan_gemm(
         builder.launch(sum_parts(epilogue.out, final))
 
     summary = f"{tile}, {layout.operands.stages} stages, bands of {schedule.band} tile rows"
-    summary += ", tiles from a counter" * schedule.counts_tiles
+    summary += f", tiles from a counter through {numbers}" if numbers else ""
     return finish_plan(builder, summary, buffers, is_folded=problem.m != original.m)
 
 
@@ -126,12 +137,6 @@ def _name(problem: GemmProblem, tile: GemmTile) -> str:
     groups = [f"{problem.ragged}_in_{problem.groups}_groups"] if problem.ragged else []
     form = f"{'pingpong' if tile.pingpong else 'cooperative'}_{tile.rows}x{tile.columns}"
     return "_".join(["jaxkern_gemm_sm90", shape, *groups, form, *problem.epilogue])
-
-
-def _panel_map(buffer: Buffer | None) -> TensorMap | None:
-    if buffer is None or row_padding(buffer.array):
-        return None
-    return hopper.dense_map(buffer, (WARP_ROWS, PANEL_ROW_BYTES // buffer.array.itemsize))
 
 
 def _parameters(
@@ -146,8 +151,8 @@ def _parameters(
     unused = maps["a"]
     parameters: list[Parameter] = [maps["a"], maps["b"], maps.get("gate", unused)]
     for result in (epilogue.out, epilogue.preactivation, epilogue.gate_preactivation):
-        parameters += [_panel_map(result) or unused, hopper.pointer(result)]
-    parameters.append(_panel_map(epilogue.residual if stages_residual(problem, tile) else None) or unused)
+        parameters += [hopper.panel_map(result) or unused, hopper.pointer(result)]
+    parameters.append(hopper.panel_map(epilogue.residual if stages_residual(problem, tile) else None) or unused)
     others = map(buffers.get, ("a_scales", "b_scales", "gate_scales", "group_sizes", "first_row"))
     return [*parameters, *map(hopper.pointer, (epilogue.bias, epilogue.residual, *others))]
 
@@ -166,7 +171,7 @@ def _operand_constants(problem: GemmProblem, tile: GemmTile) -> dict[str, Consta
 def _tile_constants(problem: GemmProblem, tile: GemmTile, schedule: GemmSchedule) -> dict[str, Constant]:
     rows, columns = raster(problem, tile)
     deferred_store, staged_residual = defers_store(problem, tile), stages_residual(problem, tile)
-    has_helpers = problem.ragged is not None or scales(problem, tile).ring.stages > 0
+    has_helpers = problem.ragged is not None or scales(problem, tile).ring.stages > 0 or schedule.counter_slots > 0
     # The warps beside the producer spill with its usual 24 registers.
     producer_registers, consumer_registers = hopper.register_split(
         CONSUMERS, 0 if has_helpers else live_values(problem, tile)
