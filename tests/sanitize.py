@@ -48,8 +48,7 @@ GROUPS = {
 
 
 def command(tool, group):
-    # Other processes are ptxas, and other kernels XLA's.
-    scope = ("--target-processes", "application-only", "--kernel-name", "kns=jaxkern")
+    scope = ("--kernel-name", "kns=jaxkern")  # The other kernels are XLA's.
     sanitizer = ("compute-sanitizer", "--tool", tool, *TOOLS[tool], *scope, "--error-exitcode", "1")
     cases = (f"tests/{file}.py::test_{name}[{case}]" for file, name, case in GROUPS[group])
     return [*sanitizer, sys.executable, "-u", "-m", "pytest", "-v", "-m", "gpu", "--timeout", "0", *cases]

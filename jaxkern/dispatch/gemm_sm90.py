@@ -1,5 +1,7 @@
 """The rules of Hopper's persistent GEMM, one for each of its forms."""
 
+import math
+
 from jaxkern.dispatch.hopper import check_hopper
 from jaxkern.dispatch.rules import Request, Verdict
 from jaxkern.plan.gemm_copies import for_hopper, wide_type
@@ -21,6 +23,8 @@ def check_support(problem: GemmProblem, target: Target) -> Declined | None:
             return Declined(f"takes a {name} of {', '.join(FLOAT_TYPES)}, not {array.dtype}")
     if (tiles := cluster_tiles(fold_batch(problem), GemmTile(64, 128 if problem.gate else 64))) > MAX_AXIS:
         return Declined(f"counts tiles in 32 bits, and there could be {tiles}")
+    if problem.ragged and (matrices := math.prod(problem.batch) * problem.groups) > MAX_AXIS:
+        return Declined(f"counts the groups of all batches in 32 bits, and there are {matrices}")
     return None
 
 

@@ -5,7 +5,7 @@ import pytest
 from jaxkern.dispatch.rules import Request
 from jaxkern.plan.problem import MAX_AXIS
 from jaxkern.plan.target import NAMED_TARGETS, Target
-from tests.plan.problems import H100, RULES, array, attention, backward, decide, gemm
+from tests.plan.problems import H100, RULES, array, attention, backward, decide, gemm, grouped
 
 GEMM_RULE_NAMES = ("sm90_skinny", "sm90_cooperative", "sm90_pingpong", "sm90_split_k")
 TYPICAL = {
@@ -53,10 +53,11 @@ def test_each_rule_declines_other_hardware(rule):
         (gemm(64, 64, 64, bias=array(1, 64, dtype="float64")), "takes a bias of"),
         (gemm(64, 64, 64, residual=array(64, 64, dtype="int8")), "takes a residual of"),
         (gemm(2**22, 2**21, 64), f"counts tiles in 32 bits, and there could be {2**31}"),
+        (grouped(gemm(8, 8, 1, batches=((2**16,),) * 2), 2**15), f"of all batches in 32 bits, and there are {2**31}"),
         (gemm(1, 512, 512), "XLA is faster for a matrix times a vector"),
         (gemm(100, 1, 4096), "XLA is faster for a matrix times a vector"),
     ],
-    ids=["operands", "algorithm", "result", "bias", "residual", "tiles", "one row", "one column"],
+    ids=["operands", "algorithm", "result", "bias", "residual", "tiles", "groups", "one row", "one column"],
 )
 def test_gemm_falls_back_and_every_form_says_why(problem, expected):
     decision = decide(problem)
