@@ -8,7 +8,7 @@ import resource
 import signal
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
 
 from jaxkern.compile import disk_cache, nvrtc
 from jaxkern.compile.compiler import compile_kernel
@@ -67,9 +67,15 @@ def compile_under_signals(kernel):
 
 
 def import_tritons_stages_in_a_race():
+    """Just as this thread comes to Triton's package, another gets there first."""
+    rivals = []
+
+    def let_a_rival_in(event, arguments):
+        if event == "import" and arguments[0] == "triton" and not rivals:
+            rivals.append(thread.submit(importlib.import_module, "triton"))
+            wait(rivals, timeout=0.3)
+
     with ThreadPoolExecutor(1) as thread:
-        imported = thread.submit(importlib.import_module, "triton")
-        while "triton" not in sys.modules and not imported.done():
-            time.sleep(0)
+        sys.addaudithook(let_a_rival_in)
         importlib.import_module("jaxkern.compile.triton_stages")
-        imported.result()
+        rivals[0].result()
