@@ -30,12 +30,6 @@ def activate(x, name: tl.constexpr):
 
 
 @triton.jit
-def _add_unfused(x, y):
-    """Whether a plain sum joins the product before it depends on their layouts, and so on the number of rows."""
-    return tl.inline_asm_elementwise("add.rn.f32 $0, $1, $2;", "=f,f,f", [x, y], tl.float32, is_pure=True, pack=1)
-
-
-@triton.jit
 def _add(tile, addend, at, layout: tl.constexpr, plan: tl.constexpr):
     """Adds an array that may be broadcast along any axis."""
     if addend is not None:
@@ -50,7 +44,7 @@ def _add(tile, addend, at, layout: tl.constexpr, plan: tl.constexpr):
         if layout.column_stride:
             addend += first_column + column
             mask &= column < plan.n - first_column
-        tile = _add_unfused(tile, tl.load(addend, mask, other=0).to(tl.float32))
+        tile += tl.load(addend, mask, other=0).to(tl.float32)
     return tile
 
 

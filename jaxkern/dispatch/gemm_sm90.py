@@ -4,7 +4,7 @@ import math
 
 from jaxkern.dispatch.hopper import check_hopper
 from jaxkern.dispatch.rules import Request, Verdict
-from jaxkern.plan.gemm_copies import for_hopper, wide_type
+from jaxkern.plan.gemm_copies import for_hopper
 from jaxkern.plan.gemm_cost import best_tiles
 from jaxkern.plan.gemm_operands import fold_batch
 from jaxkern.plan.gemm_sm90 import plan_gemm
@@ -16,7 +16,7 @@ from jaxkern.plan.target import Target
 
 
 def check_support(problem: GemmProblem, target: Target) -> Declined | None:
-    if declined := check_hopper(target, wide_type(problem), problem.algorithm):
+    if declined := check_hopper(target, problem.wide_type or "bfloat16", problem.algorithm):
         return declined
     for name, array in (("result", problem.out), ("bias", problem.bias), ("residual", problem.residual)):
         if array and array.dtype not in FLOAT_TYPES:

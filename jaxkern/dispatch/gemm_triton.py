@@ -8,7 +8,7 @@ from jaxkern.plan.gemm_operands import fold_batch
 from jaxkern.plan.gemm_rewrites import Rewritten
 from jaxkern.plan.gemm_triton import TritonTile, count_tiles, plan_gemm
 from jaxkern.plan.gemm_triton_cost import best_tile, estimate_cycles, pass_cycles, unfused_cycles
-from jaxkern.plan.gemm_triton_fp8 import rewritten_for_triton, varying_depths, wide_type
+from jaxkern.plan.gemm_triton_fp8 import rewritten_for_triton, varying_depths, widened_type
 from jaxkern.plan.plan import Declined
 from jaxkern.plan.problem import MAX_AXIS, GemmProblem
 from jaxkern.plan.target import Target
@@ -16,7 +16,7 @@ from jaxkern.plan.triton_launch import ELEMENT_TYPES
 
 
 def decide_triton(problem: GemmProblem, target: Target, request: Request) -> Verdict:
-    if declined := check_triton(target, wide_type(problem), problem.algorithm):
+    if declined := check_triton(target, widened_type(problem), problem.algorithm):
         return declined
     for name, array in (("result", problem.out), ("bias", problem.bias), ("residual", problem.residual)):
         if array and array.dtype not in ELEMENT_TYPES:

@@ -1,4 +1,4 @@
-"""Integer rounding."""
+"""Small sums that the planners share."""
 
 
 def ceil_div(value: int, divisor: int) -> int:
@@ -7,3 +7,13 @@ def ceil_div(value: int, divisor: int) -> int:
 
 def round_up(value: int, multiple: int) -> int:
     return ceil_div(value, multiple) * multiple
+
+
+def most_pieces(total: int, groups: int, size: int) -> int:
+    """The most pieces of up to `size` that the groups can take. Each that is not empty may end in a partial one."""
+    return (total + min(groups, total) * (size - 1)) // size
+
+
+def slowest(*cycles: float) -> float:
+    """A soft maximum: units that are nearly as busy as the busiest get in its way."""
+    return float(sum(each**5 for each in cycles) ** (1 / 5))

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from jaxkern.plan import gemm_groups, hopper
-from jaxkern.plan.arithmetic import ceil_div, round_up
+from jaxkern.plan.arithmetic import ceil_div, round_up, slowest
 from jaxkern.plan.gemm_copies import for_hopper
 from jaxkern.plan.gemm_operands import fold_batch
 from jaxkern.plan.gemm_rewrites import Rewritten
@@ -110,11 +110,6 @@ def candidate_tiles(problem: GemmProblem, target: Target) -> Iterator[GemmTile]:
             yield from (replace(tile, parts=parts) for parts in _PARTS if parts <= most)
 
 
-def slowest(*cycles: float) -> float:
-    """A soft maximum: units that are nearly as busy as the busiest get in its way."""
-    return float(sum(each**5 for each in cycles) ** (1 / 5))
-
-
 def dram_cycles(problem: GemmProblem, weights: Weights = WEIGHTS) -> float:
     weights_read = gemm_groups.occupied_groups(problem) / problem.groups if problem.ragged == "m" else 1
     shares = ((problem.a, 1), (problem.b, weights_read), (problem.gate, weights_read), (problem.residual, 1))
@@ -160,7 +155,7 @@ def _epilogue_cycles(problem: GemmProblem, tile: GemmTile, weights: Weights) -> 
     if tile.parts == 1:
         arithmetic += weights.activation * (problem.activation is not None)
         arithmetic += weights.direct_residual * (problem.residual is not None and not stages_residual(problem, tile))
-        words = problem.out.itemsize / 2 * (1 + problem.return_preactivation * (2 if problem.gate else 1))
+        words = problem.out.itemsize / 2 * (1 + problem.return_preactivation * problem.products)
     store = weights.store + weights.unaligned_store * (row_padding(problem.out) > 0)
     overlap = round_up(columns, PANEL_COLUMNS) / columns
     return elements * arithmetic, elements * words * overlap * store

@@ -4,6 +4,7 @@ import math
 
 from jaxkern.plan import hopper
 from jaxkern.plan.arena import Arena
+from jaxkern.plan.arithmetic import most_pieces
 from jaxkern.plan.hopper import PANEL_COLUMNS, row_padding
 from jaxkern.plan.launch import Constants, TensorMap
 from jaxkern.plan.plan import Buffer
@@ -27,7 +28,7 @@ def expected_pieces(problem: GemmProblem, size: int) -> float:
 
 
 def most_row_tiles(problem: GemmProblem, height: int) -> int:
-    return min(problem.m, (problem.m + problem.groups * (height - 1)) // height)
+    return most_pieces(problem.m, problem.groups, height)
 
 
 def is_windowed(problem: GemmProblem) -> bool:

@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from jaxkern.plan import gemm_groups, hopper
-from jaxkern.plan.arithmetic import ceil_div, round_up
-from jaxkern.plan.gemm_cost import dram_cycles, slowest
+from jaxkern.plan.arithmetic import ceil_div, round_up, slowest
+from jaxkern.plan.gemm_cost import dram_cycles
 from jaxkern.plan.gemm_operands import fold_batch
 from jaxkern.plan.gemm_scales import STEP_DEPTH
 from jaxkern.plan.gemm_skinny_sm90 import (
@@ -25,7 +25,6 @@ from jaxkern.plan.gemm_skinny_sm90 import (
     inbox_bytes,
     operands,
     overhang_bytes,
-    product_count,
     promotes,
     staged_scales,
     tile_counts,
@@ -134,7 +133,7 @@ def candidate_tiles(
         if not has_registers(problem, whole):
             continue
         tiles, (a, b) = _busy_tiles(problem, whole), operands(problem, whole)
-        b_bytes = product_count(problem) * b.bytes
+        b_bytes = problem.products * b.bytes
         stage_bytes = a.bytes + b_bytes + sum(scales.stage_bytes for scales in staged_scales(problem, whole))
         spare = overhang_bytes(problem, whole) + _ROOM_FOR_BARRIERS
         for parts in range(1, 2 if invariant else max(1, min(_MAX_PARTS, steps, 2 * target.sm_count // tiles)) + 1):
@@ -149,7 +148,7 @@ def candidate_tiles(
 
 def _consumer_cycles(problem: GemmProblem, tile: SkinnyTile, together: int, weights: Weights) -> tuple[float, ...]:
     """Of one step: the time of its products, the time that they hold up an SM, and the lines that they read."""
-    count, groups = product_count(problem), tile.consumers * together
+    count, groups = problem.products, tile.consumers * together
     b_lines, a_lines = (tile.depth * array.itemsize / PANEL_ROW_BYTES for array in (problem.b, problem.a))
     passes = 2 if widens(problem) and problem.transpose_b else 1  # Loads of two bytes use half of the banks.
     read_lines = count * tile.consumers * (MMA_ROWS * b_lines * passes + tile.rows * a_lines)
@@ -171,7 +170,7 @@ def estimate_cycles(
     problem: GemmProblem, target: Target, tile: SkinnyTile, residents: int = 1, weights: Weights = WEIGHTS
 ) -> float:
     a, b = operands(problem, tile)
-    count = product_count(problem)
+    count = problem.products
     stage_bytes = a.bytes + count * b.bytes
     steps = ceil_div(problem.k, tile.depth * tile.parts)
     turns = ceil_div(_busy_tiles(problem, tile), max(1, cluster_slots(target, tile.parts)))

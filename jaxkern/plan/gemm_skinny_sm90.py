@@ -69,10 +69,6 @@ class SkinnyTile:
         return f"{self.rows} x {self.columns} swapped{parts}, {self.stages} stages of {self.depth}"
 
 
-def product_count(problem: GemmProblem) -> int:
-    return 2 if problem.gate else 1
-
-
 def for_skinny(problem: GemmProblem) -> Rewritten:
     """The copies that make a product one that the kernel takes. An fp8 B stays as it lies if its blocks allow."""
     if problem.b.dtype not in FP8_TYPES or not blocks_are_whole_steps(problem):
@@ -124,13 +120,13 @@ def staged_scales(problem: GemmProblem, tile: SkinnyTile) -> tuple[StagedScales,
 
 
 def inbox_bytes(problem: GemmProblem, tile: SkinnyTile) -> int:
-    pieces = product_count(problem) * tile.storing_warps * tile.pieces * tile.parts
+    pieces = problem.products * tile.storing_warps * tile.pieces * tile.parts
     return pieces * PIECE_BYTES if tile.parts > 1 else 0
 
 
 def has_registers(problem: GemmProblem, tile: SkinnyTile, residents: int = 1) -> bool:
     """Fitted to where the assembler starts to spill. Under a gate, B's scales find room among the two partial sums."""
-    values = product_count(problem) * tile.rows // 2
+    values = problem.products * tile.rows // 2
     promotion = values + _REGISTERS_OF_SCALES * bool(problem.a_scales or not problem.gate)
     loop = _REGISTERS_OF_THE_LOOP + promotion * promotes(problem) + _REGISTERS_OF_WIDENING * widens(problem)
     needed = round_up(values + max(loop, _REGISTERS_OF_THE_EPILOGUE), 8)
@@ -146,7 +142,7 @@ def overhang_bytes(problem: GemmProblem, tile: SkinnyTile) -> int:
 
 def _lay_out(problem: GemmProblem, tile: SkinnyTile) -> tuple[hopper.Ring, Arena]:
     a, b = operands(problem, tile)
-    ring = hopper.Ring("operands", tile.stages, a.bytes + product_count(problem) * b.bytes)
+    ring = hopper.Ring("operands", tile.stages, a.bytes + problem.products * b.bytes)
     regions = [*ring.regions(), *(each.region(tile.stages) for each in staged_scales(problem, tile) if each.array)]
     if tile.parts > 1:
         regions += [
@@ -174,7 +170,7 @@ def _tile_constants(problem: GemmProblem, target: Target, tile: SkinnyTile) -> d
     return {
         "Element": mma_element(problem.b.dtype, problem.a.dtype) if is_fp8 else Symbol(problem.a.dtype),
         "Weight": Symbol(problem.b.dtype),
-        "products": product_count(problem),
+        "products": problem.products,
         "widens": widens(problem),
         "promotes": promotes(problem),
         "paired_columns": paired_columns,
@@ -182,7 +178,7 @@ def _tile_constants(problem: GemmProblem, target: Target, tile: SkinnyTile) -> d
         "tile_columns": tile.columns,
         "row_tiles": row_tiles,
         "column_tiles": column_tiles,
-        "band": raster_band(row_tiles, a_bytes, product_count(problem) * b_bytes, target.l2_partition_bytes),
+        "band": raster_band(row_tiles, a_bytes, problem.products * b_bytes, target.l2_partition_bytes),
         "ragged_columns": (column_tiles - 1) * tile.columns + tile.consumers * MMA_ROWS > problem.n,
         "step_depth": tile.depth,
         "block_depth": STEP_DEPTH if problem.has_fp8 else tile.depth,
@@ -200,7 +196,7 @@ def _operand_constants(problem: GemmProblem, tile: SkinnyTile, arena: Arena) -> 
     scales = a_scales, b_scales, gate_scales = staged_scales(problem, tile)
     weight_batch = _weight_batch(problem)
     return {
-        "A": a.constants(product_count(problem) * b.bytes, problem.batch_terms(problem.a)),
+        "A": a.constants(problem.products * b.bytes, problem.batch_terms(problem.a)),
         "B": b.constants(0, broadcast_terms(problem.b.shape[:-2], weight_batch)),
         "Gate": b.constants(b.bytes, broadcast_terms((problem.gate or problem.b).shape[:-2], weight_batch)),
         "AScales": a_scales.constants(arena, problem.batch),

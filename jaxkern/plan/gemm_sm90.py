@@ -51,7 +51,7 @@ class GemmSchedule:
 def default_schedule(problem: GemmProblem, target: Target, tile: GemmTile) -> GemmSchedule:
     depth = problem.k // (problem.groups if problem.ragged == "k" else tile.parts)
     height = ceil_div(problem.m, problem.groups) if problem.ragged == "m" else problem.m
-    a_bytes, b_bytes = (size * depth * problem.a.itemsize for size in (height, problem.n * (2 if problem.gate else 1)))
+    a_bytes, b_bytes = (size * depth * problem.a.itemsize for size in (height, problem.n * problem.products))
     band = raster_band(ceil_div(problem.m, tile.rows), a_bytes, b_bytes, target.l2_partition_bytes)
     tiles, slots = cluster_tiles(problem, tile), target.sm_count // tile.ctas
     # Ping-pong and narrow tiles are chosen where memory or latency binds, and there every SM's loads count.

@@ -14,7 +14,7 @@ from jaxkern.plan.gemm_triton_fp8 import (
     promotes,
     scale_constants,
     varying_depths,
-    wide_type,
+    widened_type,
 )
 from jaxkern.plan.gemm_triton_groups import list_spans, tile_rows
 from jaxkern.plan.hopper import row_padding
@@ -61,12 +61,8 @@ class _Factor(NamedTuple):
     scales: Buffer | None
 
 
-def count_products(problem: GemmProblem) -> int:
-    return 2 if problem.gate else 1
-
-
 def count_results(problem: GemmProblem) -> int:
-    return 1 + count_products(problem) * problem.return_preactivation
+    return 1 + problem.products * problem.return_preactivation
 
 
 def count_tiles(problem: GemmProblem, tile: TritonTile) -> int:
@@ -80,7 +76,7 @@ def part_steps(problem: GemmProblem, tile: TritonTile) -> int:
 
 
 def stage_bytes(problem: GemmProblem, tile: TritonTile) -> int:
-    return (tile.rows * problem.a.itemsize + count_products(problem) * tile.columns * problem.b.itemsize) * tile.depth
+    return (tile.rows * problem.a.itemsize + problem.products * tile.columns * problem.b.itemsize) * tile.depth
 
 
 def multiplies_from_shared_memory(problem: GemmProblem, target: Target, rows: int) -> bool:
@@ -106,7 +102,7 @@ def restaged_bytes(problem: GemmProblem, target: Target, tile: TritonTile) -> in
     if not (in_place or problem.full_precision):
         return 0
     is_turned = in_place and itemsize == 4 and problem.ragged == "k" and problem.transpose_a
-    sides = ((problem.a, tile.rows), (problem.b, count_products(problem) * tile.columns))
+    sides = ((problem.a, tile.rows), (problem.b, problem.products * tile.columns))
     return sum(size for array, size in sides if is_turned or array.itemsize < itemsize) * tile.depth * itemsize
 
 
@@ -126,9 +122,7 @@ def _staged_itemsize(problem: GemmProblem, tile: TritonTile) -> int:
 def shared_bytes(problem: GemmProblem, target: Target, tile: TritonTile) -> int:
     """At least what Triton takes. Operands that go through registers need one buffer fewer than there are stages."""
     buffers = tile.stages - (not multiplies_from_shared_memory(problem, target, tile.rows))
-    scales = sum(
-        tile.rows if side == "a" else count_products(problem) * tile.columns for side in varying_depths(problem)
-    )
+    scales = sum(tile.rows if side == "a" else problem.products * tile.columns for side in varying_depths(problem))
     ring = buffers * (stage_bytes(problem, tile) + 4 * scales) + restaged_bytes(problem, target, tile)
     store = tile.rows * _store_columns(problem, tile) * _staged_itemsize(problem, tile)
     return (ring + store if tile.persistent else max(ring, store)) + _BARRIER_BYTES
@@ -141,13 +135,13 @@ def plan_gemm(original: GemmProblem, target: Target, tile: TritonTile) -> Plan:
     operands, final = declare_buffers(builder, original, problem)
     summary = str(tile) + ", the batch as further rows" * (problem.m != original.m)
     if problem.has_fp8 and not multiplies_fp8(problem, target):
-        summary += f", fp8 widened to {wide_type(problem)} as it is loaded"
+        summary += f", fp8 widened to {widened_type(problem)} as it is loaded"
     if "float32" in problem.element_types:
         summary += ", in full float32" if problem.full_precision else ", in tf32"
 
     factors = {}
     copies_a, copies_b = copied_operands(problem, target, tile)
-    for name in ("a", "b", "gate")[: 1 + count_products(problem)]:
+    for name in ("a", "b", "gate")[: 1 + problem.products]:
         buffer, scales = as_loaded(operands[name], target), operands.get(f"{name}_scales")
         transposed, copied = (problem.transpose_a, copies_a) if name == "a" else (problem.transpose_b, copies_b)
         matrices = _transposed_copy(builder, buffer, target) if copied else _padded(builder, buffer)
@@ -228,7 +222,7 @@ def _raster(problem: GemmProblem, target: Target, tile: TritonTile) -> Constants
     """Along m, a band is no higher than a group of the mean size, since other groups have other weights."""
     m = ceil_div(problem.m, problem.groups) if problem.ragged == "m" else problem.m
     k = problem.k // (problem.groups if problem.ragged == "k" else tile.parts)
-    a_bytes, b_bytes = m * k * problem.a.itemsize, count_products(problem) * problem.n * k * problem.b.itemsize
+    a_bytes, b_bytes = m * k * problem.a.itemsize, problem.products * problem.n * k * problem.b.itemsize
     band = raster_band(ceil_div(m, tile.rows), a_bytes, b_bytes, target.l2_partition_bytes)
     return Constants.of(rows=tile_rows(problem, tile.rows), columns=ceil_div(problem.n, tile.columns), band=band)
 
@@ -260,7 +254,7 @@ def _product(
         gated=problem.gate is not None,
         promotes=promotes(problem, target),
         precision=Symbol("ieee" if problem.full_precision else "tf32"),
-        Element=Symbol(wide_type(problem)),
+        Element=Symbol(widened_type(problem)),
         Raster=_raster(problem, target, tile),
         Epilogue=_epilogue_constants(epilogue),
         **{name.title(): layout for name, (_, layout) in described.items()},

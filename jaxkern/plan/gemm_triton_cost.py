@@ -10,12 +10,11 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from jaxkern.plan.arithmetic import ceil_div, round_up
+from jaxkern.plan.arithmetic import ceil_div, round_up, slowest
 from jaxkern.plan.gemm_operands import fold_batch
 from jaxkern.plan.gemm_triton import (
     TritonTile,
     copied_operands,
-    count_products,
     count_results,
     count_tiles,
     multiplies_from_shared_memory,
@@ -24,7 +23,7 @@ from jaxkern.plan.gemm_triton import (
     shared_bytes,
     stage_bytes,
 )
-from jaxkern.plan.gemm_triton_fp8 import most_depth, product_itemsize, promotes, varying_depths, wide_type
+from jaxkern.plan.gemm_triton_fp8 import most_depth, product_itemsize, promotes, varying_depths, widened_type
 from jaxkern.plan.hopper import row_padding
 from jaxkern.plan.problem import GemmProblem
 from jaxkern.plan.sum_parts import parts_array
@@ -88,7 +87,7 @@ WEIGHTS = Weights()
 
 def _registers(problem: GemmProblem, target: Target, tile: TritonTile) -> int:
     """Of a thread: accumulators, and either a step's operands or what the epilogue holds beside them."""
-    threads, products = tile.warps * WARP_THREADS, count_products(problem)
+    threads, products = tile.warps * WARP_THREADS, problem.products
     operands = restaged_bytes(problem, target, tile)
     if not multiplies_from_shared_memory(problem, target, tile.rows):
         operands = (tile.rows + products * tile.columns) * tile.depth * product_itemsize(problem, target)
@@ -119,7 +118,7 @@ def _shapes(problem: GemmProblem, target: Target) -> Iterator[tuple[int, int, in
     for height, width, warps in (*_SHAPES, *_SKINNY_SHAPES * (rows <= _MOST_SKINNY_ROWS)):
         may_spill = problem.gate and not multiplies_from_shared_memory(problem, target, height)
         if not (may_spill and height * width > _MOST_GATED_ELEMENTS):
-            yield height, width // count_products(problem), warps
+            yield height, width // problem.products, warps
     if promotes(problem, target):
         yield from _PROMOTING_SHAPES
 
@@ -146,11 +145,6 @@ def candidate_tiles(problem: GemmProblem, target: Target, *, may_split: bool = T
                 yield variant
 
 
-def _slowest(*cycles: float) -> float:
-    """A soft maximum: units that are nearly as busy as the busiest get in its way."""
-    return float(sum(each**5 for each in cycles) ** (1 / 5))
-
-
 def _likely_work(problem: GemmProblem, tile: TritonTile) -> tuple[int, float]:
     """The tiles, and the steps of each. Groups are taken to be about equal, and to end anywhere in a tile or a step."""
     if problem.ragged == "m":
@@ -164,11 +158,11 @@ def _likely_work(problem: GemmProblem, tile: TritonTile) -> tuple[int, float]:
 def _step_cycles(problem: GemmProblem, target: Target, tile: TritonTile, resident: int, weights: Weights) -> float:
     """What a step of one CTA adds to its SM's time."""
     rates, loaded = _RATES.get(target.arch, _OTHER_RATES), stage_bytes(problem, tile)
-    itemsize, columns = product_itemsize(problem, target), count_products(problem) * tile.columns
+    itemsize, columns = product_itemsize(problem, target), problem.products * tile.columns
     rate = rates.scalar if problem.full_precision else rates.tensor * 2 / itemsize
     if multiplies_from_shared_memory(problem, target, tile.rows):  # Each product of 64 rows reads both operands.
         restaged = restaged_bytes(problem, target, tile)
-        read = tile.rows // 64 * (64 * count_products(problem) + columns) * tile.depth * itemsize + 2.0 * restaged
+        read = tile.rows // 64 * (64 * problem.products + columns) * tile.depth * itemsize + 2.0 * restaged
         widened = restaged / itemsize
     else:  # Each warp reads the edges of its own part, which is about square.
         edge = (tile.rows * columns * tile.warps) ** 0.5 * tile.depth
@@ -180,7 +174,7 @@ def _step_cycles(problem: GemmProblem, target: Target, tile: TritonTile, residen
     l2 = weights.l2 * loaded / rates.l2 * tiles / round_up(tiles, target.sm_count)  # Idle SMs leave their share.
     arithmetic = tile.rows * columns * tile.depth / rate
     conversions = weights.widen * widened + weights.promote * tile.rows * columns * promotes(problem, target)
-    return _slowest(arithmetic + conversions / resident, conversions, shared, l2, latency) + weights.step / resident
+    return slowest(arithmetic + conversions / resident, conversions, shared, l2, latency) + weights.step / resident
 
 
 def _epilogue_cycles(problem: GemmProblem, tile: TritonTile, weights: Weights) -> float:
@@ -211,7 +205,7 @@ def estimate_cycles(problem: GemmProblem, target: Target, tile: TritonTile, weig
     busy = turns * (main_loop + _epilogue_cycles(problem, tile, weights) / resident) + starts * weights.cta_start
 
     traffic = sum(array.bytes for array in (problem.a, problem.b, problem.gate, problem.residual, problem.out) if array)
-    cycles = _slowest(busy, _dram_cycles(target, traffic))
+    cycles = slowest(busy, _dram_cycles(target, traffic))
     copies_a, copies_b = copied_operands(problem, target, tile)
     for array in filter(None, [problem.a] * copies_a + [problem.b, problem.gate] * copies_b):
         cycles += pass_cycles(target, 2 * array.bytes, weights)
@@ -248,10 +242,10 @@ def unfused_cycles(problem: GemmProblem, target: Target) -> float:
     It writes both of a gate's products and reads them back, and expands each operand with block scales in memory.
     """
     itemsize = max(2, problem.a.itemsize, problem.b.itemsize)
-    a, b = (replace(array, dtype=wide_type(problem), itemsize=itemsize) for array in (problem.a, problem.b))
+    a, b = (replace(array, dtype=widened_type(problem), itemsize=itemsize) for array in (problem.a, problem.b))
     plain = GemmProblem(a, b, None, None, problem.out, problem.transpose_a, problem.transpose_b)
     plain = fold_batch(replace(plain, full_precision=problem.full_precision))
-    products, expanded = count_products(problem), varying_depths(problem)
+    products, expanded = problem.products, varying_depths(problem)
     passes = [problem.a.size * (1 + itemsize)] * ("a" in expanded)
     passes += [problem.b.size * (1 + itemsize)] * products * ("b" in expanded)
     passes += [3 * problem.out.bytes] * (products - 1)

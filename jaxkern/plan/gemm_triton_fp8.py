@@ -30,9 +30,9 @@ def _could_multiply_fp8(problem: GemmProblem, target: Target) -> bool:
     return has_fp8_cores(target) and all(dtype in FP8_TYPES for dtype in problem.element_types)
 
 
-def wide_type(problem: GemmProblem) -> str:
+def widened_type(problem: GemmProblem) -> str:
     """What fp8 is widened to: the other operand's type, if that is not fp8 too."""
-    return next((dtype for dtype in problem.element_types if dtype not in FP8_TYPES), "float16")
+    return problem.wide_type or "float16"
 
 
 def product_itemsize(problem: GemmProblem, target: Target) -> int:
@@ -70,7 +70,7 @@ def rewritten_for_triton(problem: GemmProblem, target: Target, *, invariant: boo
     steps_start_anywhere = problem.ragged == "k" and problem.transpose_a
     for side, depth in varying_depths(problem).items():
         if depth % _LEAST_DEPTH or steps_start_anywhere:  # A scaled value may lie outside float16's range.
-            dtype = wide_type(problem) if {*problem.element_types} - {*FP8_TYPES} else "bfloat16"
+            dtype = problem.wide_type or "bfloat16"
             rewritten = rewritten.dequantized(side, dtype)
     # A copy changes the arithmetic, so under `invariant` the count of rows cannot decide on one.
     is_large = min(math.prod(problem.batch) * problem.m // problem.groups, problem.n) >= _ROWS_THAT_REPAY_A_COPY

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 
-from jaxkern.plan.arithmetic import ceil_div
+from jaxkern.plan.arithmetic import ceil_div, most_pieces
 from jaxkern.plan.launch import Constants
 from jaxkern.plan.plan import Buffer, PlanBuilder
 from jaxkern.plan.problem import Array, GemmProblem
@@ -18,9 +18,8 @@ _CLEARING_WORKERS_PER_SM = 4
 
 
 def tile_rows(problem: GemmProblem, rows: int) -> int:
-    """The most rows of tiles that a matrix can have. Along m, each group that is not empty may end in a partial one."""
-    cuts = min(problem.groups, problem.m) if problem.ragged == "m" else 1
-    return (problem.m + cuts * (rows - 1)) // rows
+    """The most rows of tiles that a matrix can have."""
+    return most_pieces(problem.m, problem.groups if problem.ragged == "m" else 1, rows)
 
 
 def list_spans(

@@ -148,6 +148,11 @@ class GemmProblem:
         return self.a.shape[-2 if self.transpose_a else -1]
 
     @property
+    def products(self) -> int:
+        """With a gate there are two, which share `a`."""
+        return 2 if self.gate else 1
+
+    @property
     def has_fp8(self) -> bool:
         return self.a.dtype in FP8_TYPES or self.b.dtype in FP8_TYPES
 
@@ -155,6 +160,11 @@ class GemmProblem:
     def element_types(self) -> tuple[str, ...]:
         """Of `a`, and of `b` if that differs."""
         return tuple(dict.fromkeys((self.a.dtype, self.b.dtype)))
+
+    @property
+    def wide_type(self) -> str | None:
+        """That of an operand which is not fp8."""
+        return next((dtype for dtype in self.element_types if dtype not in FP8_TYPES), None)
 
     @property
     def layout(self) -> str:

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from jaxkern.plan.arithmetic import ceil_div
+from jaxkern.plan.arithmetic import ceil_div, most_pieces
 from jaxkern.plan.problem import Array
 
 Block: TypeAlias = tuple[int | None, int | None]
@@ -48,7 +48,7 @@ def block_sizes(block: Block, shape: Sequence[int]) -> tuple[int, int]:
 
 def most_spans(rows: int, groups: int) -> int:
     """The most spans that it can take to cover groups of so many rows in all."""
-    return (rows + (SPAN_ROWS - 1) * min(groups, rows)) // SPAN_ROWS
+    return most_pieces(rows, groups, SPAN_ROWS)
 
 
 @dataclass(frozen=True)

@@ -27,12 +27,7 @@ _ADDRESS = np.dtype(np.uint64)
 _BUFFER_SHIFT = 48  # An address holds its buffer's number, so a stray one never lands in a neighbour.
 _TMA_ALIGNMENT = 16
 _TF32_BITS = np.uint32(0xFFFFE000)
-_INSTRUCTIONS = {
-    "add.rn.f32": np.add,
-    "tanh.approx.f32": np.tanh,
-    "ex2.approx.ftz.f32": np.exp2,
-    "rcp.approx.ftz.f32": np.reciprocal,
-}
+_INSTRUCTIONS = {"tanh.approx.f32": np.tanh, "ex2.approx.ftz.f32": np.exp2, "rcp.approx.ftz.f32": np.reciprocal}
 _ATOMICS = {
     **dict.fromkeys(("ADD", "FADD"), np.add),
     **dict.fromkeys(("MAX", "UMAX"), np.maximum),
@@ -189,6 +184,5 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
         return TensorHandle(exact.astype(accumulator.data.dtype), accumulator.dtype.scalar)
 
     def create_inline_asm(self, text: str, _: str, values: Sequence[TensorHandle], *__: Any) -> Any:
-        apply = self.unary_op if len(values) == 1 else self.binary_op
-        result = apply(*values, _INSTRUCTIONS[text.split(maxsplit=1)[0]])
+        result = self.unary_op(*values, _INSTRUCTIONS[text.split(maxsplit=1)[0]])
         return types.SimpleNamespace(get_result=lambda _: result)

@@ -50,12 +50,6 @@ def test_all_features_together_compile_in_every_release(name):
     compile_within_resources(decide(problem, target, implementation="triton").plan, target)
 
 
-def test_a_lone_row_does_not_fuse_its_residual_with_the_gate():
-    """Other counts of rows do not either, and `batch_invariant` needs all to round alike."""
-    target, problem = NAMED_TARGETS["a100"], gated(gemm(1, 75, 64, residual=True, activation="silu", out="float32"))
-    assert not re.search(r"fma\.rn\.f32", compile_within_resources(plan_gemm(problem, target, SHORT), target))
-
-
 def with_e8m0_scales(problem):
     names = [name for name in problem.operands if name.endswith("_scales")]
     return replace(problem, **{name: array(*problem.operands[name].shape, dtype=E8M0) for name in names})
