@@ -40,6 +40,20 @@ def as_flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def as_numeric_dtype(name: str, value: Any) -> np.dtype[Any]:
+    try:
+        dtype: np.dtype[Any] = jnp.dtype(value)
+        if jnp.issubdtype(dtype, jnp.number) or dtype == jnp.bool_:
+            return dtype
+    except TypeError:
+        pass
+    raise TypeError(f"{name} must be a numeric dtype, got {value!r}")
+
+
+def as_preferred_type(value: Any) -> np.dtype[Any] | None:
+    return None if value is None else as_numeric_dtype("preferred_element_type", value)
+
+
 def check_implementation(implementation: Any) -> None:
     if implementation is not None and not (isinstance(implementation, str) and implementation in IMPLEMENTATIONS):
         raise ValueError(f"implementation must be None or one of {IMPLEMENTATIONS}, got {implementation!r}")

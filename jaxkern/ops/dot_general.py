@@ -11,10 +11,10 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxkern.ops.arguments import as_array, as_precision, check_implementation
+from jaxkern.ops.arguments import as_array, as_precision, as_preferred_type, check_implementation
 from jaxkern.ops.arrays import is_narrow_float
 from jaxkern.ops.contraction import Subscripts, contract, contraction
-from jaxkern.ops.gemm_arguments import bind_product, check_quantization
+from jaxkern.ops.gemm_arguments import bind_product, check_quantization, dot_type
 from jaxkern.ops.layout import Name
 from jaxkern.ops.primitive import Policy, Results
 from jaxkern.ops.staging import inlined, on_mesh
@@ -59,7 +59,7 @@ def dot_general(
         rhs,
         dimension_numbers=_as_dimension_numbers(dimension_numbers),
         precision=as_precision(precision),
-        preferred_element_type=None if preferred_element_type is None else jnp.dtype(preferred_element_type),
+        preferred_element_type=as_preferred_type(preferred_element_type),
         out_sharding=out_sharding,
         quantization=quantization,
         policy=Policy(implementation),
@@ -92,14 +92,7 @@ def _dot_general(
     quantization: str | None,
     policy: Policy,
 ) -> jax.Array:
-    def namesake(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
-        settings = dimension_numbers, precision, preferred_element_type
-        return jax.lax.dot_general(lhs, rhs, *settings, out_sharding=out_sharding)
-
-    # Tracing it checks the arguments, and types the result, just as this version of JAX does.
-    (result,) = jax.make_jaxpr(namesake)(lhs, rhs).out_avals
-    if result.sharding.spec.unreduced:
-        raise ValueError(f"out_sharding must leave no axis unreduced, got {result.sharding.spec}")
+    result = dot_type(lhs, rhs, dimension_numbers, precision, preferred_element_type, out_sharding)
     are_fp8 = quantization or (is_narrow_float(lhs.dtype) and is_narrow_float(rhs.dtype))
     if lhs.dtype != rhs.dtype and not are_fp8:
         lhs, rhs = lhs.astype(result.dtype), rhs.astype(result.dtype)  # As JAX does, at lowering.

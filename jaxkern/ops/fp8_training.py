@@ -24,7 +24,7 @@ from jaxkern.ops.arrays import with_rank
 from jaxkern.ops.gemm_derivatives import Factor, epilogue_jvp, product_plus, summed_product, total
 from jaxkern.ops.gemm_primitive import GROUPS, RANKS, batch_of, product
 from jaxkern.ops.gemm_sharding import NO_ACTIVATION
-from jaxkern.ops.groups import group_edges, group_of
+from jaxkern.ops.groups import count_tiles, group_edges, group_of
 from jaxkern.ops.layout import Name
 from jaxkern.ops.primitive import Composite, Keywords, Policy, Results, Tangents
 from jaxkern.ops.quantize import quantize_copies
@@ -176,7 +176,7 @@ def _saved_rows(keywords: Keywords, dtype: Any) -> Factor:
     if not keywords["ragged"]:
         return padded
     edges = group_edges(keywords["group_sizes"], keywords.get("first_row"), keywords["rows"])
-    padded_edges = group_edges(-(-jnp.diff(edges) // SPAN_ROWS) * SPAN_ROWS, None, padded.array.shape[-1])
+    padded_edges = group_edges(count_tiles(jnp.diff(edges), SPAN_ROWS) * SPAN_ROWS, None, padded.array.shape[-1])
     shifts = jnp.take_along_axis(padded_edges - edges, group_of(edges, keywords["rows"]), -1, mode="clip")
     places = with_rank(jnp.arange(keywords["rows"], dtype=jnp.int32), shifts.ndim) + shifts
     return Factor(jnp.take_along_axis(padded.expanded(dtype), places[..., None], -2, mode="clip"), False)

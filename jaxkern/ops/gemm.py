@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxkern.ops.arguments import as_array, as_flag, as_precision, check_implementation
+from jaxkern.ops.arguments import as_array, as_flag, as_numeric_dtype, as_precision, check_implementation
 from jaxkern.ops.arrays import accumulator_type, with_rank
 from jaxkern.ops.gemm_arguments import Function, Operands, activated, as_factors, bind_product, split_activation
 from jaxkern.ops.gemm_primitive import GEMM
@@ -61,7 +61,8 @@ def gemm(
     operands = dict(factors.operands)
     batch, rows, columns = _result_axes(operands["a"], operands["b"], transpose_a, transpose_b)
     shape = (*batch, *rows, *columns)
-    out_dtype = factors.dtype if out_dtype is None else _as_out_dtype(out_dtype)
+    out_dtype = factors.dtype if out_dtype is None else as_numeric_dtype("out_dtype", out_dtype)
+    out_dtype = jax.dtypes.canonicalize_dtype(out_dtype)
     wide = accumulator_type(factors.dtype, out_dtype)
 
     fused, function = split_activation(activation, wide, out_dtype)
@@ -184,16 +185,6 @@ def _result_axes(a: jax.Array, b: jax.Array, transpose_a: bool, transpose_b: boo
     except ValueError:
         raise ValueError(f"the batch axes of a and b must broadcast, got shapes {a.shape} and {b.shape}") from None
     return batch, rows, columns
-
-
-def _as_out_dtype(out_dtype: Any) -> np.dtype[Any]:
-    try:
-        dtype: np.dtype[Any] = jax.dtypes.canonicalize_dtype(out_dtype)
-        if jnp.issubdtype(dtype, jnp.number) or dtype == jnp.bool_:
-            return dtype
-    except TypeError:
-        pass
-    raise TypeError(f"out_dtype must be a numeric dtype, got {out_dtype!r}")
 
 
 def _as_addend(name: str, value: ArrayLike, wide: np.dtype[Any]) -> jax.Array:

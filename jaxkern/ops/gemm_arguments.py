@@ -1,4 +1,4 @@
-"""The arguments that `gemm` and `ragged_dot` share: fp8 operands, a gate, an activation and quantization."""
+"""The arguments that products share: fp8 operands, a gate, an activation, quantization and the result's type."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkern.ops.arguments import as_array
-from jaxkern.ops.arrays import is_narrow_float
+from jaxkern.ops.arrays import accumulator_type, is_narrow_float
 from jaxkern.ops.fp8_training import fp8_product
 from jaxkern.ops.gemm_primitive import product
 from jaxkern.ops.gemm_reference import ACTIVATIONS
@@ -97,6 +97,18 @@ def check_quantization(quantization: Any, operands: Mapping[str, jax.Array]) -> 
             )
 
 
+def dot_type(lhs: Any, rhs: Any, dimension_numbers: Any, precision: Any, preferred: Any, out_sharding: Any) -> Any:
+    """Tracing `jax.lax.dot_general` checks the arguments, and types the result, just as this version of JAX does."""
+
+    def dot(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+        return jax.lax.dot_general(lhs, rhs, dimension_numbers, precision, preferred, out_sharding=out_sharding)
+
+    (result,) = jax.make_jaxpr(dot)(lhs, rhs).out_avals
+    if result.sharding.spec.unreduced:
+        raise ValueError(f"out_sharding must leave no axis unreduced, got {result.sharding.spec}")
+    return result
+
+
 def split_activation(
     activation: Any, wide: np.dtype[Any], out_dtype: np.dtype[Any]
 ) -> tuple[str | None, Function | None]:
@@ -120,7 +132,10 @@ def activated(function: Function, multiply: Callable[[Operands], jax.Array], ope
     result = function(multiply({n: x for n, x in without_gate.items() if n != "bias"} | of_gate) if of_gate else affine)
     if jnp.shape(result) != affine.shape:
         raise ValueError(f"activation must keep the shape {affine.shape}, but returned {jnp.shape(result)}")
-    return result.astype(affine.dtype) * affine if of_gate else result
+    if not of_gate:
+        return result
+    wide = accumulator_type(result.dtype, affine.dtype)  # A function of integers may return fractions.
+    return result.astype(wide) * affine.astype(wide)
 
 
 def bind_product(policy: Policy, operands: Operands, dtype: Any, quantization: str | None, **settings: Any) -> Results:

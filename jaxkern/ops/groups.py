@@ -3,8 +3,6 @@
 import jax
 import jax.numpy as jnp
 
-from jaxkern.ops.arrays import with_rank
-
 
 def group_edges(group_sizes: jax.Array, first_row: jax.Array | None, rows: int) -> jax.Array:
     """`[..., G + 1]`, rising from the first group's first row to the end of the last group, all within `rows`."""
@@ -23,5 +21,11 @@ def between(edges: jax.Array) -> dict[str, jax.Array]:
 
 def group_of(edges: jax.Array, count: int) -> jax.Array:
     """`[..., count]`: the group of each row. It is -1 before the first group, and G after the last."""
-    rows = with_rank(jnp.arange(count, dtype=jnp.int32), edges.ndim)
-    return (edges[..., None, :] <= rows[..., None]).sum(-1, dtype=jnp.int32) - 1
+    if edges.ndim > 1:
+        return jax.vmap(lambda own: group_of(own, count))(edges)
+    return jnp.zeros(count, jnp.int32).at[edges].add(1, mode="drop").cumsum(dtype=jnp.int32) - 1
+
+
+def count_tiles(group_sizes: jax.Array, height: int) -> jax.Array:
+    """How many tiles of `height` rows cover each group."""
+    return -(-group_sizes // height)

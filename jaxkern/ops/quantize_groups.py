@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxkern.plan.problem import MAX_AXIS
+from jaxkern.ops.groups import count_tiles, group_edges
 from jaxkern.plan.quantize import SPAN_ROWS, most_spans
 
 
@@ -12,13 +12,12 @@ def group_spans(group_sizes: jax.Array, first_row: jax.Array, rows: int) -> tupl
 
     The groups' spans come first. Those of the rows before and after the groups follow, and then empty ones.
     """
-    batch, groups = jnp.broadcast_shapes(group_sizes.shape[:-1], first_row.shape), group_sizes.shape[-1]
-    steps = jnp.broadcast_to(first_row, batch)[..., None], jnp.broadcast_to(group_sizes, (*batch, groups))
-    edges = _clamped_sums(jnp.concatenate(steps, axis=-1), rows)
-    starts = jnp.concatenate([edges, jnp.zeros_like(steps[0])], axis=-1)
-    ends = jnp.concatenate([edges[..., 1:], jnp.full_like(steps[0], rows), edges[..., :1]], axis=-1)
+    edges = group_edges(group_sizes, first_row, rows)
+    batch, groups, front = edges.shape[:-1], group_sizes.shape[-1], edges[..., :1]
+    starts = jnp.concatenate([edges, jnp.zeros_like(front)], axis=-1)
+    ends = jnp.concatenate([edges[..., 1:], jnp.full_like(front, rows), front], axis=-1)
 
-    counts = -((starts - ends) // SPAN_ROWS)
+    counts = count_tiles(ends - starts, SPAN_ROWS)
     span = jax.lax.broadcasted_iota(jnp.int32, (*batch, most_spans(rows, groups + 2), groups + 2), len(batch))
     within = span - (jnp.cumsum(counts, axis=-1) - counts)[..., None, :]
     first = starts[..., None, :] + within * SPAN_ROWS
@@ -26,11 +25,3 @@ def group_spans(group_sizes: jax.Array, first_row: jax.Array, rows: int) -> tupl
     fields = jnp.stack([first, jnp.minimum(ends[..., None, :] - first, SPAN_ROWS), is_grouped.astype(jnp.int32)], -2)
     is_owner = (within >= 0) & (within < counts[..., None, :])
     return jnp.where(is_owner[..., None, :], fields, 0).sum(-1, dtype=jnp.int32), counts[..., :groups] * SPAN_ROWS
-
-
-def _clamped_sums(steps: jax.Array, limit: int) -> jax.Array:
-    steps = jnp.clip(steps, 0, limit)
-    if steps.shape[-1] * limit <= MAX_AXIS:
-        return jnp.minimum(jnp.cumsum(steps, axis=-1), limit)
-    sums: jax.Array = jax.lax.associative_scan(lambda a, b: a + jnp.minimum(b, limit - a), steps, axis=-1)
-    return sums

@@ -3,6 +3,7 @@
 Shards that hold whole blocks exchange nothing. Those that would cut a block gather it from each other first.
 """
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -35,10 +36,11 @@ def _result_axes(settings: Mapping[str, Any], shape: tuple[int, ...]) -> list[li
 
 def result_specs(x: jax.Array, spans: jax.Array | None, **settings: Any) -> list[PartitionSpec]:
     """On an explicit mesh, results are sharded like `x` wherever each shard then has whole entries."""
-    of_x, sharding = mesh_axes(x), jax.typeof(x).sharding
+    of_x, mesh = mesh_axes(x), jax.typeof(x).sharding.mesh
 
     def split(source: int, edge: int, is_padded: bool) -> Any:
-        return None if is_padded or sharding.shard_shape(x.shape)[source] % edge else of_x[source]
+        shards = math.prod(mesh.shape[axis] for axis in jax.tree.leaves(of_x[source]))
+        return None if is_padded or x.shape[source] // shards % edge else of_x[source]
 
     return [
         PartitionSpec(*of_x[:-2], split(*first, False), split(*last, spans is not None and last.source == -2))

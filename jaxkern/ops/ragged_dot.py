@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxkern.ops.arguments import as_precision, check_implementation
+from jaxkern.ops.arguments import as_precision, as_preferred_type, check_implementation
 from jaxkern.ops.arrays import accumulator_type
 from jaxkern.ops.attention_arguments import as_indices, saturated
 from jaxkern.ops.gemm_arguments import (
@@ -19,6 +19,7 @@ from jaxkern.ops.gemm_arguments import (
     activated,
     as_factors,
     bind_product,
+    dot_type,
     split_activation,
 )
 from jaxkern.ops.gemm_primitive import PRODUCTS
@@ -72,7 +73,7 @@ def ragged_dot(
     offset = None if group_offset is None else as_indices("group_offset", group_offset)
     _check_shapes(a.shape, b.shape, sizes.shape, None if offset is None else offset.shape)
     precision = as_precision(precision)
-    dtype, result = _types(factors, precision, preferred_element_type, out_sharding)
+    dtype, result = _types(factors, precision, as_preferred_type(preferred_element_type), out_sharding)
     spec = first_uses([mesh_axes(a)[0], mesh_axes(b)[2]]) if out_sharding is None else result.sharding.spec
     wide = accumulator_type(dtype, result.dtype)
     fused, function = split_activation(activation, wide, result.dtype)
@@ -116,19 +117,14 @@ def _types(factors: Factors, precision: Any, preferred: Any, out_sharding: Any) 
     a, b = factors.operands["a"], factors.operands["b"]
     right = jnp.result_type(b, factors.operands.get("gate", b))
     left, right = (factors.dtype, factors.dtype) if factors.has_fp8 else (a.dtype, right)
-    preferred = None if preferred is None else jnp.dtype(preferred)
-    result = _dot_type((a.shape[0], b.shape[2]), left, right, precision, preferred, out_sharding)
-    if result.sharding.spec.unreduced:
-        raise ValueError(f"out_sharding must leave no axis unreduced, got {result.sharding.spec}")
+
+    def replicated(like: jax.Array, shape: tuple[int, int], dtype: Any) -> jax.ShapeDtypeStruct:
+        """It keeps its mesh, without which `jax.lax` would drop `out_sharding`."""
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=jax.typeof(like).sharding.update(spec=PartitionSpec()))
+
+    column, row = replicated(a, (a.shape[0], 1), left), replicated(b, (1, b.shape[2]), right)
+    result = dot_type(column, row, (((1,), (0,)), ((), ())), precision, preferred, out_sharding)
     return left if left == right else result.dtype, result
-
-
-def _dot_type(shape: tuple[int, int], left: Any, right: Any, precision: Any, preferred: Any, out_sharding: Any) -> Any:
-    def dot() -> jax.Array:
-        operands = jnp.zeros((shape[0], 1), left), jnp.zeros((1, shape[1]), right)
-        return jax.lax.dot_general(*operands, (((1,), (0,)), ((), ())), precision, preferred, out_sharding=out_sharding)
-
-    return jax.make_jaxpr(dot)().out_avals[0]
 
 
 @inlined

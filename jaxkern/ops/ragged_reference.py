@@ -15,7 +15,7 @@ from jaxkern.ops import gemm_reference, jax_internals
 from jaxkern.ops.arrays import accumulator_type
 from jaxkern.ops.blocks import Arrays, Index, entry, over_blocks, split_arrays
 from jaxkern.ops.gemm_reference import INVARIANT_ROWS, WEIGHTS, count_results, without_scales
-from jaxkern.ops.groups import group_edges, group_of
+from jaxkern.ops.groups import count_tiles, group_edges, group_of
 from jaxkern.plan.arithmetic import ceil_div
 
 
@@ -47,7 +47,7 @@ def _along_m(edges: jax.Array, height: int, *, a: jax.Array, **keywords: Any) ->
     weights = {name: keywords.pop(name) for name in WEIGHTS if name in keywords}
     rows, groups = a.shape[0], edges.size - 1
     tiles = min(rows, rows // height + groups)
-    tile_edges = group_edges(_count_tiles(jnp.diff(edges), height), None, tiles)
+    tile_edges = group_edges(count_tiles(jnp.diff(edges), height), None, tiles)
     group_of_tile = group_of(tile_edges, tiles)
 
     def load(index: Index) -> Arrays:
@@ -81,14 +81,10 @@ def _along_k(edges: jax.Array, height: int, *, out_dtype: Any, **keywords: Any) 
             return total + gemm_reference.matmul(left.T, right, wide, keywords["precision"])
 
         zeros = _varying_like(jnp.zeros((a.shape[1], b.shape[1]), wide), a)
-        total: jax.Array = jax.lax.fori_loop(0, _count_tiles(size, height), add_tile, zeros)
+        total: jax.Array = jax.lax.fori_loop(0, count_tiles(size, height), add_tile, zeros)
         return total.astype(out_dtype)
 
     return [jax.lax.map(of_group, (edges[:-1], jnp.diff(edges)))]
-
-
-def _count_tiles(rows: jax.Array, height: int) -> jax.Array:
-    return -(-rows // height)
 
 
 def _varying_like(array: jax.Array, other: jax.Array) -> jax.Array:

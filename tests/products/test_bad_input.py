@@ -29,6 +29,7 @@ BAD_RAGGED_DOTS = [
     ({"gate": B}, ValueError, r"gate must have the shape of rhs, \(3, 6, 7\), got \(6, 7\)"),
     ({"activation": "swish"}, ValueError, "activation must be .* got 'swish'"),
     ({"activation": jnp.sum}, ValueError, "activation must keep the shape"),
+    ({"preferred_element_type": "half-float"}, TypeError, "preferred_element_type must be a numeric dtype"),
     ({"precision": "low"}, ValueError, "precision must be"),
     ({"implementation": "cutlass"}, ValueError, "implementation must be"),
     ({"rhs": scaled((3, 6, 7), (2, 2)), **FP8}, TypeError, "rhs must be an array of bfloat16.* got float8_e4m3fn"),

@@ -37,6 +37,11 @@ def test_the_gate_takes_part_in_promotion():
     check_dense("xla", arrays, activation="silu", precision="highest")
 
 
+def test_an_activation_of_integers_is_not_truncated_before_it_gates():
+    a, b, gate = (np.full((1, 1), value, np.int32) for value in (1, 10, 3))
+    assert jaxkern.gemm(a, b, gate=gate, activation=lambda x: x / 2, implementation="xla") == 15
+
+
 def test_vectors_and_batches_have_the_shapes_of_matmul():
     for a_shape, b_shape in [((6,), (6, 7)), ((5, 6), (6,)), ((6,), (6,)), ((2, 1, 5, 6), (3, 6, 7)), ((5, 0), (0, 7))]:
         a, b, gate = (normal(shape, np.float32, seed=seed) for seed, shape in enumerate((a_shape, b_shape, b_shape)))

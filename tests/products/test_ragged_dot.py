@@ -98,8 +98,8 @@ def test_a_row_keeps_its_bits_however_the_others_are_routed(implementation):
 def test_the_reference_takes_no_memory_for_each_group():
     layer = jax.jit(functools.partial(jaxkern.ragged_dot, implementation="xla"))
     with jax.default_device(jax.devices("cpu")[0]):
-        compiled = layer.lower(spec(8192, 64), spec(64, 64, 64), spec(64, dtype=jnp.int32)).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < 8 * 8192 * 64 * 4
+        compiled = layer.lower(spec(8192, 64), spec(512, 64, 8), spec(512, dtype=jnp.int32)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 4 * 8192 * 64 * 4
 
 
 @pytest.mark.gpu

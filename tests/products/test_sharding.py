@@ -5,7 +5,7 @@ import functools
 import jax
 import numpy as np
 import pytest
-from jax.sharding import AxisType
+from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxkern
@@ -64,6 +64,17 @@ def test_the_reference_leaves_experts_in_place_too(mesh):
 def test_out_sharding_is_the_results_type(launches, mesh):
     a, b = place(mesh, tuple(operands(32, 24, 16, groups=8).values()), (P(), P("y")))
     assert experts(a, b, out_sharding=P("y", "x")).sharding.spec == P("y", "x")
+    with jax.set_mesh(None):
+        traced = jax.make_jaxpr(functools.partial(experts, out_sharding=NamedSharding(mesh, P("x"))))(a, b)
+    assert traced.out_avals[0].sharding.spec == P("x", None)
+
+
+@only_explicit
+def test_quantize_under_a_shard_map_that_leaves_an_axis_explicit(mesh):
+    quantize = functools.partial(jaxkern.quantize, block=(8, 8))
+    on_shard = jax.shard_map(quantize, in_specs=P(None, "y"), out_specs=P(None, "y"), axis_names={"y"})
+    traced = jax.make_jaxpr(on_shard)(place(mesh, normal((32, 32)), P("x", "y")))
+    assert [aval.sharding.spec for aval in traced.out_avals] == [P("x", "y")] * 2
 
 
 @only_explicit
