@@ -1,6 +1,6 @@
 """Checks that the public functions share. Each error names the argument, what it was and what was expected."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,8 @@ from jax import lax
 from jaxkern.dispatch.rules import IMPLEMENTATIONS
 from jaxkern.ops import jax_internals
 from jaxkern.plan.problem import MAX_AXIS
+
+Integers: TypeAlias = jax.Array | np.ndarray[Any, Any]
 
 _PRESETS = lax.DotAlgorithmPreset.__members__
 
@@ -32,6 +34,30 @@ def check_shape(name: str, shape: tuple[Any, ...]) -> None:
         raise ValueError(f"{name} must have a static shape, since kernels are planned for it, got the symbolic {shape}")
     if max(shape, default=0) > MAX_AXIS:
         raise ValueError(f"{name} has shape {shape}, but an axis may have at most 2^31 - 1 elements")
+
+
+def as_integers(name: str, value: Any) -> Integers:
+    """What is on the host stays there, since JAX could wrap it."""
+    is_list = isinstance(value, list | tuple) and all(isinstance(each, int | np.integer) for each in value)
+    array = np.asarray(value) if is_list or isinstance(value, np.ndarray | np.generic | int) else as_array(name, value)
+    check_shape(name, array.shape)
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(f"{name} must hold integers, got dtype {array.dtype}")
+    return array
+
+
+def as_indices(name: str, value: Any) -> Integers:
+    """Those on the host are saturated there, before JAX could wrap them."""
+    array = as_integers(name, value)
+    return array if isinstance(array, jax.Array) else saturated(array)
+
+
+def saturated(array: Any) -> Any:
+    """As int32. Wider values saturate, so that they clamp as they should rather than wrap."""
+    if not np.can_cast(array.dtype, np.int32):
+        own, limits = np.iinfo(array.dtype), np.iinfo(np.int32)
+        array = array.clip(array.dtype.type(max(own.min, limits.min)), array.dtype.type(limits.max))
+    return array.astype(np.int32)
 
 
 def as_flag(name: str, value: Any) -> bool:

@@ -11,9 +11,8 @@ from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from jaxkern.ops import attention_arguments as arguments
-from jaxkern.ops.arguments import as_array, as_flag, as_precision, check_implementation
+from jaxkern.ops.arguments import Integers, as_array, as_flag, as_precision, check_implementation, saturated
 from jaxkern.ops.arrays import accumulator_type, with_rank
-from jaxkern.ops.attention_arguments import Integers
 from jaxkern.ops.attention_dropout import make_seeds
 from jaxkern.ops.attention_primitive import ATTENTION
 from jaxkern.ops.attention_reference import keep_live
@@ -325,9 +324,9 @@ def _optional_operands(
     operands: dict[str, jax.Array] = {}
     for name in ("query_lengths", "key_lengths", "q_offsets", "key_table", "value_table"):
         if (integers := getattr(extras, name)) is not None:
-            operands[name] = with_rank(arguments.saturated(integers), 1 + ATTENTION_RANKS[name])
+            operands[name] = with_rank(saturated(integers), 1 + ATTENTION_RANKS[name])
     if extras.query_starts is not None:
-        bounds = arguments.saturated(extras.query_starts)
+        bounds = saturated(extras.query_starts)
         operands["query_starts"], operands["query_lengths"] = packed_ranges(bounds, len(query), sizes.queries)
     for name in ("sinks", "alibi_slopes"):
         if (floats := getattr(extras, name)) is not None:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern.ops.arguments import as_array, check_shape
+from jaxkern.ops.arguments import Integers, as_array, as_indices, as_integers
 from jaxkern.ops.arrays import padded_shape
 from jaxkern.plan.problem import MAX_AXIS
 
@@ -15,7 +15,6 @@ from jaxkern.plan.problem import MAX_AXIS
 _SMALLEST_FACTOR, _LARGEST_FACTOR = 2.0**-100, 2.0**100
 _WIDEST_WINDOW = 2**32  # No key is as far as this from a query, whatever its int32 offset.
 
-Integers: TypeAlias = jax.Array | np.ndarray[Any, Any]
 _Shaped: TypeAlias = jax.Array | jax.ShapeDtypeStruct
 
 
@@ -88,12 +87,6 @@ def split_scale(scale: Any, head_size: int) -> tuple[jax.Array | float | None, f
     return number, 1.0
 
 
-def as_indices(name: str, value: Any) -> Integers:
-    """Those on the host are saturated there, before JAX could wrap them."""
-    array = _as_integers(name, value)
-    return array if isinstance(array, jax.Array) else saturated(array)
-
-
 def as_per_sequence(name: str, value: Any, batch: tuple[int, ...], allow_scalar: bool = False) -> Integers:
     array = as_indices(name, value)
     # As in jax.nn, one sequence without a batch axis may have lengths of shape [1].
@@ -132,7 +125,7 @@ def as_segment_ids(value: Any, batch: tuple[int, ...], queries: int, keys: int) 
     """Those of the queries and those of the keys."""
 
     def checked(name: str, ids: Any, axis: str, length: int) -> Integers:
-        array = _as_integers(name, ids)
+        array = as_integers(name, ids)
         if array.shape not in ((*batch, length), (*(batch or (1,)), length)):
             raise ValueError(f"{name} must have shape [B, {axis}] = {(*batch, length)}, got {array.shape}")
         return array
@@ -195,14 +188,6 @@ def as_dropout(rate: Any, key: Any) -> tuple[float, Integers | None]:
     return number, key if number else None
 
 
-def saturated(array: Any) -> Any:
-    """As int32. Wider values saturate, so that they clamp as they should rather than wrap."""
-    if not np.can_cast(array.dtype, np.int32):
-        own, limits = np.iinfo(array.dtype), np.iinfo(np.int32)
-        array = array.clip(array.dtype.type(max(own.min, limits.min)), array.dtype.type(limits.max))
-    return array.astype(np.int32)
-
-
 def _is_integer(value: Any) -> bool:
     return isinstance(value, int | np.integer) and not isinstance(value, bool)
 
@@ -217,16 +202,6 @@ def _as_floats(name: str, value: Any) -> jax.Array:
     array = as_array(name, value)
     if not jnp.issubdtype(array.dtype, jnp.floating):
         raise TypeError(f"{name} must be of a real floating-point dtype, got {array.dtype}")
-    return array
-
-
-def _as_integers(name: str, value: Any) -> Integers:
-    """What is on the host stays there, since JAX could wrap it."""
-    is_list = isinstance(value, list | tuple) and all(isinstance(each, int | np.integer) for each in value)
-    array = np.asarray(value) if is_list or isinstance(value, np.ndarray | np.generic | int) else as_array(name, value)
-    check_shape(name, array.shape)
-    if not jnp.issubdtype(array.dtype, jnp.integer):
-        raise TypeError(f"{name} must hold integers, got dtype {array.dtype}")
     return array
 
 

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxkern.ops.arguments import Integers
 from jaxkern.ops.arrays import with_rank
-from jaxkern.ops.attention_arguments import Integers
 
 # For each word of an id, that word of the queries' ids and of the keys'.
 Words: TypeAlias = Sequence[tuple[Integers, Integers]]

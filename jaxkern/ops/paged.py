@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from jaxkern.ops.arguments import as_array
+from jaxkern.ops.arguments import Integers, as_array, as_indices, saturated
 from jaxkern.ops.arrays import with_rank
-from jaxkern.ops.attention_arguments import Integers, as_indices, as_lengths, as_per_sequence, saturated
+from jaxkern.ops.attention_arguments import as_lengths, as_per_sequence
 from jaxkern.ops.staging import mesh_axes, staged
 from jaxkern.plan.problem import MAX_AXIS
 

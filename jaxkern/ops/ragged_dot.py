@@ -9,9 +9,8 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxkern.ops.arguments import as_precision, as_preferred_type, check_implementation
+from jaxkern.ops.arguments import as_indices, as_precision, as_preferred_type, check_implementation, saturated
 from jaxkern.ops.arrays import accumulator_type
-from jaxkern.ops.attention_arguments import as_indices, saturated
 from jaxkern.ops.gemm_arguments import (
     Factors,
     Function,
