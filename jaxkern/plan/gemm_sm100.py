@@ -51,9 +51,8 @@ def _result_columns(problem: GemmProblem, columns: int) -> int:
     return columns // 2 if problem.gate else columns
 
 
-def _folded(problem: GemmProblem) -> GemmProblem:
-    """Scales are rearranged in the shape that they come in, which has the batch."""
-    return problem if problem.has_fp8 else fold_batch(problem)
+def _with_fp8_k_major(problem: GemmProblem) -> Rewritten:
+    return Rewritten(problem).k_major("a").k_major("b") if problem.has_fp8 else Rewritten(problem)
 
 
 def _raster(problem: GemmProblem, columns: int) -> tuple[int, int]:
@@ -66,7 +65,7 @@ def count_tiles(problem: GemmProblem, columns: int) -> int:
 
 def best_tile(original: GemmProblem, target: Target) -> PairTile:
     """The fewest cycles in all waves, where a step lasts as long as its products or its loads. Ties go to the wider."""
-    problem = _folded(original)
+    problem = fold_batch(_with_fp8_k_major(original).problem)
 
     def cycles(columns: int) -> float:
         products = SLICES * columns / 2
@@ -103,7 +102,8 @@ class _Scales:
         return TensorBuffer(f"scales of {self.side}", self.bytes // (ROWS // 4), bits=8, stages=stages)
 
     def rewrite(self, problem: GemmProblem, buffer: Buffer) -> ScaleAtoms:
-        return ScaleAtoms(buffer.number, (self.extent, problem.k), getattr(problem, f"{self.side}_block"), self.rows)
+        shape = (*buffer.array.shape[:-2], self.extent, problem.k)
+        return ScaleAtoms(buffer.number, shape, getattr(problem, f"{self.side}_block"), self.rows)
 
     def tensor_map(self, buffer: Buffer, steps: int) -> TensorMap:
         extents = (math.prod(buffer.array.shape[:-2]) * self.strips, steps, self.bytes // 4)
@@ -193,12 +193,12 @@ def _lay_out(step: _Step, tile: PairTile, target: Target) -> _Layout:
 
 
 def plan_gemm(problem: GemmProblem, target: Target, tile: PairTile) -> Plan | Declined:
-    rewritten = Rewritten(problem).k_major("a").k_major("b") if problem.has_fp8 else Rewritten(problem)
+    rewritten = _with_fp8_k_major(problem)
     return rewritten.around(_plan(rewritten.problem, target, tile))
 
 
 def _plan(original: GemmProblem, target: Target, tile: PairTile) -> Plan | Declined:
-    problem = _folded(original)
+    problem = fold_batch(original)
     step = _Step.of(problem, tile.columns)
     layout = _lay_out(step, tile, target)
     if declined := overflow(layout.arena, target.shared_bytes):

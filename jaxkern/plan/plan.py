@@ -81,13 +81,14 @@ class PadRows:
 class ScaleAtoms:
     """Arranges e8m0 scales as Blackwell's tensor cores read them, in words: `[..., strips, steps, 128 * atoms]`.
 
-    They come one for each `block` of a matrix of `shape`, and leave one for each 1 x 32. A strip is `strip_rows` of its
-    rows, and a step 128 of its columns. An atom has a word of four scales for each of 128 rows, and that of row `r` is
-    word `r % 32 * 4 + r // 32`. Scales past the edges are finite, since NaN would spoil the zeros that they multiply.
+    They come one for each `block` of matrices of `shape`, whose rows may hold the operand's batch, and leave one for
+    each 1 x 32. A strip is `strip_rows` of a matrix's rows, and a step 128 of its columns. An atom has a word of four
+    scales for each of 128 rows, and that of row `r` is word `r % 32 * 4 + r // 32`. Scales past the edges are finite,
+    since NaN would spoil the zeros that they multiply.
     """
 
     operand: int
-    shape: tuple[int, int]
+    shape: tuple[int, ...]
     block: tuple[int, int]
     strip_rows: int
 

@@ -24,9 +24,9 @@ def _scale_atoms(scales: jax.Array, step: ScaleAtoms) -> jax.Array:
     def padded(x: jax.Array, *ends: int) -> jax.Array:
         return jnp.pad(x, [(0, end - size) for size, end in zip(x.shape, (*x.shape[:-2], *ends), strict=True)])
 
-    batch, (rows, depth), (block_rows, block_depth) = scales.shape[:-2], step.shape, step.block
+    (*batch, rows, depth), (block_rows, block_depth) = step.shape, step.block
     strips, steps, atom_rows = ceil_div(rows, step.strip_rows), ceil_div(depth, 128), round_up(step.strip_rows, 128)
-    bits = jax.lax.bitcast_convert_type(scales, jnp.uint8)
+    bits = jax.lax.bitcast_convert_type(scales, jnp.uint8).reshape(*batch, -1, scales.shape[-1])
     bits = jnp.repeat(bits, min(block_rows, rows), -2)[..., :rows, :]
     bits = jnp.repeat(bits, ceil_div(min(block_depth, depth), 32), -1)[..., : ceil_div(depth, 32)]
     bits = padded(bits, strips * step.strip_rows, 4 * steps).reshape(-1, step.strip_rows, 4 * steps)

@@ -13,10 +13,14 @@ from tests.plan.problems import B200, constants, gemm, microscaled
 NAN = 0xFF
 CASES = {
     "whole": (microscaled(gemm(256, 256, 256, "NT")), 256),
-    "ragged, batched": (microscaled(gemm(300, 400, 200, "NT", batches=((2,), (1,)))), 192),
+    "ragged, batched": (microscaled(gemm(300, 400, 200, "NT", batches=((2,), (2,)))), 192),
+    "the batch as further rows": (microscaled(gemm(50, 72, 200, "NT", batches=((2, 3), (1, 1)))), 64),
+    "transposed, then folded": (microscaled(gemm(50, 72, 64, "TT", batches=((3,), (1,))), (32, 1)), 64),
+    "blocks of rows, so not folded": (microscaled(gemm(50, 72, 64, "NT", batches=((3,), (1,))), (32, 32)), 64),
     "transposed, larger blocks": (microscaled(gemm(130, 100, 330, "TN"), (64, 3), (128, 48)), 64),
     "one for each row": (microscaled(gemm(40, 130, 72, "NT"), (1, 72), (130, 72)), 128),
 }
+FOLDED = ("the batch as further rows", "transposed, then folded")
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -40,8 +44,9 @@ def test_a_box_holds_the_scale_of_each_row_and_slice_at_the_byte_that_the_tensor
     scales, block = bits[f"{side}_scales"], getattr(problem, f"{side}_block")
     if problem.transpose_a if side == "a" else not problem.transpose_b:
         scales, block = scales.mT, block[::-1]
-    scales = scales.reshape(-1, *scales.shape[-2:])
-    extent, strip_rows = (problem.m, 128) if side == "a" else (problem.n, columns)
+    extent, strip_rows = (constants(launch).m, 128) if side == "a" else (problem.n, columns)
+    assert (constants(launch).m > problem.m) == (case in FOLDED)
+    scales = scales.reshape(-1, -(-extent // block[0]), scales.shape[-1])
     matrix, row, depth = np.ogrid[: len(scales), :extent, : problem.k : 32]
     strip, r = np.divmod(row, strip_rows)
     box = (matrix * layout.strips + strip) * tensor_map.strides[0] + depth // 128 * tensor_map.strides[1]
