@@ -161,7 +161,7 @@ extern "C" __global__ void __launch_bounds__(Plan::threads, 1)
                 const __grid_constant__ TensorMap saved_gate_map, Plan::Output* saved_gate,
                 const Plan::Bias::Element* __restrict__ bias, const Plan::Residual::Element* __restrict__ residual) {
   const u32 warp = warp_index();
-  if (warp == LOADER_WARP && elect_one()) tma::prefetch_maps(a, b, a_scales, b_scales, out_map);
+  if (warp == LOADER_WARP && elect_one()) tma::prefetch_maps(a, b, gate, a_scales, b_scales, out_map);
   if (warp == MULTIPLIER_WARP && elect_one()) {
     Scheduler::init();
     Operands::init(1);
