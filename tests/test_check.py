@@ -3,6 +3,7 @@
 import re
 import sys
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import jax
@@ -17,6 +18,7 @@ from jaxkern.plan.launch import Launch
 from jaxkern.plan.target import NAMED_TARGETS, Target
 from jaxkern.runtime import call
 from tests.checks import lower_for_cuda
+from tests.plan.problems import constants
 
 KERNELS = Path(jaxkern.__file__).parent / "kernels"
 SMALL_CASE = cases_for(NAMED_TARGETS["a100"])["triton gemm, fp16 TT, unaligned"]
@@ -33,6 +35,9 @@ def test_the_cases_reach_every_kernel(monkeypatch):
                     lower_for_cuda(case.run, *case.inputs)
     reached = {step.kernel.source.removeprefix("jaxkern.kernels.") for step in steps if isinstance(step, Launch)}
 
+    pairs = [constants(step) for step in steps if isinstance(step, Launch) and step.kernel.source == "gemm_sm100.cu"]
+    assert {(each.scaled, each.mma_columns) for each in pairs} == set(product((False, True), (64, 128, 192, 256)))
+
     planners = "".join(path.read_text() for path in (KERNELS.parent / "plan").glob("*.py"))
     in_triton = {
         f"{module}.{name}"
@@ -46,6 +51,13 @@ def test_a_card_gets_only_what_it_can_take():
     assert {name.split()[0] for name in cases_for(NAMED_TARGETS["l40s"])} == {"triton"}
     assert not cases_for(Target("t4", (7, 5)))
     assert not cases_for(Target("cpu"))
+
+
+def test_the_report_names_the_driver_if_there_is_one(tmp_path, monkeypatch):
+    monkeypatch.setattr(worker, "_DRIVER_VERSION", tmp_path / "version")
+    assert worker.describe(Target("cpu"))["setting"]["Driver"] == "not found"
+    (tmp_path / "version").write_text("NVRM version:  580.65.06\nGCC version:  12.3.0\n")
+    assert worker.describe(Target("cpu"))["setting"]["Driver"] == "NVRM version: 580.65.06"
 
 
 def test_a_right_kernel_passes():

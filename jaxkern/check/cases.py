@@ -83,22 +83,40 @@ def _gated(a: jax.Array, b: jax.Array, gate: jax.Array, implementation: str) -> 
 
 
 def _block_scaled(
-    name: str, m: int, n: int, k: int, blocks: tuple[tuple[int, int], tuple[int, int]], scale_dtype: DTypeLike
+    name: str,
+    a: jax.ShapeDtypeStruct,
+    b: jax.ShapeDtypeStruct,
+    blocks: tuple[tuple[int, int], tuple[int, int]],
+    scale_dtype: DTypeLike,
 ) -> _Call:
-    def scales(rows: int, block: tuple[int, int]) -> NDArray[Any]:
-        shape = (ceil_div(rows, block[0]), ceil_div(k, block[1]))
+    def scales(values: jax.ShapeDtypeStruct, block: tuple[int, int]) -> NDArray[Any]:
+        *batch, rows, k = values.shape
+        shape = (*batch, ceil_div(rows, block[0]), ceil_div(k, block[1]))
         return np.exp2(np.random.default_rng(rows).integers(-2, 2, shape)).astype(scale_dtype)
 
     def product(a: jax.Array, b: jax.Array, of_a: jax.Array, of_b: jax.Array, implementation: str) -> jax.Array:
         operands = Scaled(a, of_a, blocks[0]), Scaled(b, of_b, blocks[1])
         return gemm(*operands, transpose_b=True, implementation=implementation)
 
-    values = [_normal(rows, k, dtype=jnp.float8_e4m3fn) for rows in (m, n)]
-    return _Call(name, [*values, scales(m, blocks[0]), scales(n, blocks[1])], product)
+    return _Call(name, [a, b, scales(a, blocks[0]), scales(b, blocks[1])], product)
 
 
-def _mxfp8(m: int, n: int) -> _Call:
-    return _block_scaled(f"gemm, mxfp8 {m} x {n}", m, n, 1040, ((1, 32), (1, 32)), jnp.float8_e8m0fnu)
+def _fp8(*rows: int, dtype: DTypeLike = jnp.float8_e4m3fn) -> jax.ShapeDtypeStruct:
+    return _normal(*rows, 1040, dtype=dtype)
+
+
+def _mxfp8(*rows: int, n: int, a_dtype: DTypeLike = jnp.float8_e4m3fn) -> _Call:
+    name = f"gemm, mxfp8 {' x '.join(map(str, (*rows, n)))}"
+    return _block_scaled(name, _fp8(*rows, dtype=a_dtype), _fp8(n), ((1, 32), (1, 32)), jnp.float8_e8m0fnu)
+
+
+def _pair_products() -> Iterator[_Call]:
+    """With the dense products, these reach every width of a B200's tile, in 16 bits and in fp8."""
+    to_float32 = functools.partial(gemm, transpose_b=True, out_dtype=jnp.float32)
+    yield _Call("gemm, NT to float32", [_normal(4096, 520), _normal(1536, 520)], to_float32)
+    yield _mxfp8(8, 250, n=1000, a_dtype=jnp.float8_e5m2)
+    yield _mxfp8(4096, n=1536)
+    yield _mxfp8(4096, n=2304)
 
 
 def _dense_products() -> Iterator[_Call]:
@@ -133,7 +151,7 @@ def _quantized(x: jax.Array, *, block: tuple[Any, Any], transposed: bool, implem
 
 
 def _other_calls() -> Iterator[_Call]:
-    yield _block_scaled("gemm, fp8 blocks", 1000, 1032, 1040, ((1, 128), (128, 128)), jnp.float32)
+    yield _block_scaled("gemm, fp8 blocks", _fp8(1000), _fp8(1032), ((1, 128), (128, 128)), jnp.float32)
     sizes = np.array([300, 0, 1, 700, 129, 70, 0, 650], np.int32)
     yield _Call(
         "ragged_dot and gradients",
@@ -194,10 +212,9 @@ def _tensor_memory_case() -> Case:
 
 def cases_for(target: Target) -> dict[str, Case]:
     cases: list[Case] = []
-    dense, others = [*_dense_products(), _mxfp8(1000, 200)], list(_other_calls())
+    dense, others = [*_dense_products(), _mxfp8(1000, n=200)], list(_other_calls())
     if target.arch == "sm_100":
-        wide = _mxfp8(4096, 1536), _mxfp8(4096, 2304)  # On a B200, with two accumulators and with one.
-        cases += [_tensor_memory_case(), *(call.case("cuda") for call in (*dense, *wide))]
+        cases += [_tensor_memory_case(), *(call.case("cuda") for call in (*dense, *_pair_products()))]
     if target.arch == "sm_90":
         cases += (call.case("cuda") for call in (*dense, *others))
     if cases:

@@ -7,6 +7,7 @@ import json
 import platform
 import sys
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -22,6 +23,14 @@ from jaxkern.runtime.device import default_platform, target_for
 
 _PACKAGES = ("jaxkern", "jax", "jaxlib", "numpy", "triton", "nvidia-cuda-nvrtc")
 _UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+_DRIVER_VERSION = Path("/proc/driver/nvidia/version")
+
+
+def _driver() -> str:
+    try:
+        return " ".join(_DRIVER_VERSION.read_text().partition("\n")[0].split())
+    except OSError:
+        return "not found"
 
 
 def describe(target: Target) -> dict[str, Any]:
@@ -30,8 +39,9 @@ def describe(target: Target) -> dict[str, Any]:
     setting = {
         "Device": f"{target.name} ({target.arch})" + f", {sizes}" * target.is_cuda,
         "Backend": " ".join(jax.devices()[0].client.platform_version.split()),
+        "Driver": _driver(),
         "System": f"{platform.platform()}, Python {platform.python_version()}",
-        "Packages": ", ".join(f"{name} {installed.get(name, 'missing')}" for name in _PACKAGES),
+        "Packages": ", ".join(f"{name} {installed.get(name, 'not installed')}" for name in _PACKAGES),
     }
     return {"setting": setting, "cases": list(cases_for(target))}
 
