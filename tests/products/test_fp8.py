@@ -28,6 +28,7 @@ PAIRINGS = {
     "DeepSeek": ((BY_ROW, E4M3, np.float32), (BY_SQUARE, E4M3, np.float32), NT),
     "rows and columns": (((1, None), E5M2, np.float32), ((None, 1), E4M3, jnp.bfloat16), NT),
     "weights first": ((BY_SQUARE, E4M3, E8M0), ((128, 1), E5M2, E8M0), {"transpose_a": True}),
+    "mxfp8": (((1, 32), E4M3, E8M0), ((32, 1), E4M3, E8M0), NT),
     "odd blocks": (((3, 50), E4M3, np.float32), ((32, 7), E4M3, np.float32), {}),
 }
 
