@@ -80,7 +80,7 @@ def gemm(
         _gemm,
         shape=shape,
         blocks=factors.blocks,
-        dtype=factors.dtype,
+        dtype=factors.product_dtype,
         transpose_a=transpose_a,
         transpose_b=transpose_b,
         activation=fused,

@@ -25,16 +25,14 @@ _QUANTIZED_TYPES = ("bfloat16", "float16", "float32")
 class Factors(NamedTuple):
     """The checked operands under the primitive's names, and the settings that give the blocks of their scales.
 
-    `dtype` is the promoted type of those that are not fp8, or else bf16.
+    `dtype` is the promoted type of those that were not fp8, or else bf16. They are multiplied as `product_dtype`.
     """
 
     operands: Operands
     blocks: tuple[tuple[str, tuple[int, int]], ...]
     dtype: np.dtype[Any]
-
-    @property
-    def has_fp8(self) -> bool:
-        return any(is_narrow_float(x.dtype) for x in self.operands.values())
+    product_dtype: np.dtype[Any]
+    had_fp8: bool
 
 
 class _Operand(NamedTuple):
@@ -57,7 +55,7 @@ def as_factors(names: tuple[str, str], a: Any, b: Any, gate: Any, quantization: 
     for name, array in plain.items():
         if len(plain) < len(checked) and not jnp.issubdtype(array.dtype, jnp.floating):
             raise TypeError(f"{name} must be of a floating-point dtype beside an fp8 operand, got {array.dtype}")
-    dtype = jnp.result_type(*plain.values() or [jnp.bfloat16])
+    dtype = product_dtype = jnp.result_type(*plain.values() or [jnp.bfloat16])
 
     named = dict(zip(("a", "b", "gate"), checked.values(), strict=False))
     if gate is not None:
@@ -65,10 +63,13 @@ def as_factors(names: tuple[str, str], a: Any, b: Any, gate: Any, quantization: 
         if gate.values.shape != b.values.shape:
             raise ValueError(f"gate must have the shape of {names[1]}, {b.values.shape}, got {gate.values.shape}")
         if _format(b) != _format(gate) and any(is_narrow_float(x.values.dtype) for x in (b, gate)):
-            named |= {"b": b.dequantized(dtype), "gate": gate.dequantized(dtype)}
+            if dtype == np.float16:  # A scaled value may lie outside its range.
+                product_dtype = np.dtype(np.float32)
+            named |= {"b": b.dequantized(product_dtype), "gate": gate.dequantized(product_dtype)}
     scales = {f"{name}_scales": x.scales for name, x in named.items() if x.scales is not None}
     blocks = tuple((f"{name}_block", block) for name in ("a", "b") if (block := named[name].block))
-    return Factors({name: x.values for name, x in named.items()} | scales, blocks, dtype)
+    operands = {name: x.values for name, x in named.items()} | scales
+    return Factors(operands, blocks, dtype, product_dtype, had_fp8=len(plain) < len(checked))
 
 
 def _format(operand: _Operand) -> tuple[Any, ...]:

@@ -115,7 +115,7 @@ def _types(factors: Factors, precision: Any, preferred: Any, out_sharding: Any) 
     """The dtype in which the operands meet, and the result's type. `jax.lax` checks and settles these."""
     a, b = factors.operands["a"], factors.operands["b"]
     right = jnp.result_type(b, factors.operands.get("gate", b))
-    left, right = (factors.dtype, factors.dtype) if factors.has_fp8 else (a.dtype, right)
+    left, right = (factors.dtype, factors.dtype) if factors.had_fp8 else (a.dtype, right)
 
     def replicated(like: jax.Array, shape: tuple[int, int], dtype: Any) -> jax.ShapeDtypeStruct:
         """It keeps its mesh, without which `jax.lax` would drop `out_sharding`."""
@@ -123,6 +123,8 @@ def _types(factors: Factors, precision: Any, preferred: Any, out_sharding: Any) 
 
     column, row = replicated(a, (a.shape[0], 1), left), replicated(b, (1, b.shape[2]), right)
     result = dot_type(column, row, (((1,), (0,)), ((), ())), precision, preferred, out_sharding)
+    if factors.had_fp8:
+        return factors.product_dtype, result
     return left if left == right else result.dtype, result
 
 

@@ -1,7 +1,7 @@
 """Chooses a product's tile on Hopper by an estimate of its time, in SM cycles.
 
 The terms are physical. Their weights began as a least-squares fit to timings of many tiles and shapes on an H100, but
-the two L2 weights and the cost of split parts were set by hand. Those of fp8 are fitted to an H200.
+the two L2 weights and the cost of split parts were set by hand. Those of fp8 and a gate are fitted to an H200.
 """
 
 import functools
@@ -64,6 +64,7 @@ class Weights:
     # The epilogue, for each element of a thread.
     rounding: float = 4.0
     activation: float = 30.0
+    gate: float = 30.0
     direct_residual: float = 22.0
     store: float = 9.0
     unaligned_store: float = 48.0
@@ -153,7 +154,7 @@ def _epilogue_cycles(problem: GemmProblem, tile: GemmTile, weights: Weights) -> 
     arithmetic = weights.rounding
     words = 2.0
     if tile.parts == 1:
-        arithmetic += weights.activation * (problem.activation is not None)
+        arithmetic += weights.activation * (problem.activation is not None) + weights.gate * (problem.products - 1)
         arithmetic += weights.direct_residual * (problem.residual is not None and not stages_residual(problem, tile))
         words = problem.out.itemsize / 2 * (1 + problem.return_preactivation * problem.products)
     store = weights.store + weights.unaligned_store * (row_padding(problem.out) > 0)

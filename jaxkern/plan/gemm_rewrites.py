@@ -68,6 +68,8 @@ class Rewritten:
         """Makes a plan of the original problem from one of the rewritten problem."""
         if isinstance(plan, Declined):
             return plan
+        if any(isinstance(x, Dequantize) and x.scales is not None and x.dtype == "float16" for x in self.rewrites):
+            return Declined("would dequantize an operand to float16, whose range may not hold it")
         return replace(plan, summary=", ".join([plan.summary, *self.notes]), rewrites=self.rewrites + plan.rewrites)
 
     def _names(self, side: str, *suffixes: str) -> list[str]:

@@ -69,9 +69,10 @@ def rewritten_for_triton(problem: GemmProblem, target: Target, *, invariant: boo
     rewritten = Rewritten(problem)
     steps_start_anywhere = problem.ragged == "k" and problem.transpose_a
     for side, depth in varying_depths(problem).items():
-        if depth % _LEAST_DEPTH or steps_start_anywhere:  # A scaled value may lie outside float16's range.
-            dtype = problem.wide_type or "bfloat16"
-            rewritten = rewritten.dequantized(side, dtype)
+        if depth % _LEAST_DEPTH or steps_start_anywhere:
+            if problem.wide_type == "float16":  # A scaled value may lie outside its range, and tf32 has its bits.
+                return rewritten.dequantized("a", "float32").dequantized("b", "float32")
+            rewritten = rewritten.dequantized(side, problem.wide_type or "bfloat16")
     # A copy changes the arithmetic, so under `invariant` the count of rows cannot decide on one.
     is_large = min(math.prod(problem.batch) * problem.m // problem.groups, problem.n) >= _ROWS_THAT_REPAY_A_COPY
     if _could_multiply_fp8(rewritten.problem, target) and is_large and not invariant and problem.ragged != "k":

@@ -51,7 +51,8 @@ class Staging {
     UNROLL for (u32 first = 0; first < WARP_ROWS; first += 4) {
       const u32 row = first + lane_index() / 8;
       const uint4 piece = shared_object<uint4>(slot + swizzled(row, byte));
-      if (row < live_rows && column < live_columns) *reinterpret_cast<uint4*>(corner + row * row_stride + column) = piece;
+      if (row < live_rows && column < live_columns)
+        *reinterpret_cast<uint4*>(corner + row * row_stride + column) = piece;
     }
     if (elect_one()) tma::commit_stores();  // An empty group, since the waits count one for each slot.
     __syncwarp();

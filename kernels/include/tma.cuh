@@ -79,7 +79,8 @@ template <int CTAS = 1>
 DEVICE void load(u32 to, const TensorMap& map, Corner4 at, Barrier done) {
   if constexpr (CTAS == 1) {
     asm volatile(
-        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], [%6];"
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%2, %3, %4, %5}], [%6];"
         :
         : "r"(to), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(done.address)
         : "memory");

@@ -1,5 +1,6 @@
 """fp8 and `Scaled` operands, and `quantization="fp8_block"`, on every implementation."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -69,6 +70,19 @@ def test_partial_sums_do_not_stay_in_the_tensor_cores(implementation):
 def test_16_bit_rows_times_frozen_gated_weights(implementation, m, dtype):
     b, gate = (scaled((K, N), BY_SQUARE, seed=seed, std=K**-0.5) for seed in (1, 2))
     check_dense(implementation, {"a": normal((m, K), dtype), "b": b, "gate": gate}, activation="silu", **NT)
+
+
+@pytest.mark.parametrize(("implementation", "gate_block"), [("triton", None), ("xla", None), ("xla", (1, 4))])
+@pytest.mark.parametrize("size", [2.0**17, 2.0**-27])
+def test_weights_outside_the_range_of_the_fp16_rows_beside_them_keep_their_values(implementation, gate_block, size):
+    def weights(value, block):
+        return jaxkern.quantize(jnp.full((16, 8), value), block)
+
+    gating = {"gate": weights(1 / 16, gate_block), "activation": "relu"} if gate_block else {}
+    a, b = jnp.ones((4, 16), jnp.float16), weights(size, (2, 2))
+    result = jitted(jaxkern.gemm, a, b, **gating, out_dtype=jnp.float32, implementation=implementation)
+    np.testing.assert_allclose(result, 16 * size, rtol=2**-9)
+    assert jax.eval_shape(lambda: jaxkern.gemm(a, b, **gating)).dtype == jnp.float16
 
 
 def test_scaled_rows_times_16_bit_experts(implementation):
