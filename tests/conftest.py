@@ -12,7 +12,7 @@ import pytest
 
 import jaxkern
 from jaxkern.runtime import call
-from tests import poison, triton_cases
+from tests import costly_cases, poison, triton_cases
 from tests.gpu_record import GpuRecorder
 from tests.quick_compiles import quick_compiles
 
@@ -21,10 +21,12 @@ ROOT = Path(__file__).resolve().parent.parent
 
 def pytest_addoption(parser):
     triton_cases.add_options(parser)
+    costly_cases.add_options(parser)
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "triton: runs Triton kernels, on the GPU or else in the interpreter")
+    config.addinivalue_line("markers", "costly(n): without a GPU, only n of its cases run unless --thorough is given")
     config.addinivalue_line("markers", "large: runs in Triton's interpreter only with --triton=all")
 
     # xdist's workers inherit this environment. They share one card and the kernel cache.
@@ -49,6 +51,8 @@ def has_hopper():
 @pytest.hookimpl(tryfirst=True)  # Before `-m` reads the markers.
 def pytest_collection_modifyitems(config, items):
     triton_cases.select(config, items)
+    if not has_hopper():
+        costly_cases.select(config, items)
     for item in items:
         if item.get_closest_marker("triton") and has_hopper():
             item.add_marker(pytest.mark.gpu)

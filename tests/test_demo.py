@@ -62,6 +62,7 @@ def test_on_a_gpu_with_no_kernels_it_says_so_and_times_what_runs(monkeypatch, ca
     [("attention", {"is_causal": False}), ("attention", {"scale": 0.08}), ("gemm", {"bias": None})],
     ids=["not causal", "scale off by a tenth", "no bias"],
 )
+@pytest.mark.costly(1)
 def test_a_wrong_result_fails_the_command(operation, fault, monkeypatch, capsys):
     right = getattr(jaxkern, operation)
     monkeypatch.setattr(jaxkern, operation, lambda *args, **named: right(*args, **named | fault))

@@ -72,6 +72,7 @@ def test_the_command_pairs_each_sentence_with_its_paraphrase(folder, capsys):
 
 
 @pytest.mark.parametrize(("cosine", "status"), [(0.9995, 0), (0.9985, 1)])
+@pytest.mark.costly(1)
 def test_compare_goes_by_the_worst_sentence(cosine, status, folder, embeddings, monkeypatch, capsys):
     others = embeddings.copy()
     others[5] *= cosine

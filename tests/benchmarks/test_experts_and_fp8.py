@@ -28,6 +28,7 @@ SMALL_CASES = {
 
 @pytest.mark.parametrize("name", SMALL_CASES)
 @pytest.mark.usefixtures("jaxkern_on_xla")
+@pytest.mark.costly(3)
 def test_contenders_pass_the_check_and_a_fifth_too_much_in_any_result_does_not(name):
     case = SMALL_CASES[name]
     random = np.random.default_rng(0)

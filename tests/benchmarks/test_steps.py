@@ -24,6 +24,7 @@ class NoCupti(Clock):
         return 1e-3
 
 
+@pytest.mark.costly(0)
 def test_a_run_times_each_peer_and_fails_only_the_one_that_breaks(monkeypatch):
     monkeypatch.setattr(steps, "LEARNING_RATE", 0.02)
     peers = [

@@ -115,6 +115,7 @@ CAUSAL_STEP = AttentionStep(Attention(2, 70, 4, 2, 32, causal=True))
     ids=["causal and grouped", "deterministic", "dense"],
 )
 @pytest.mark.usefixtures("jaxkern_on_xla")
+@pytest.mark.costly(1)
 def test_training_steps_agree_with_their_references(make_case, measure_without_cupti, monkeypatch):
     real_attention = jax.nn.dot_product_attention
     monkeypatch.setattr(
@@ -212,6 +213,7 @@ def small_mask_cases(backward):
     ids=["forward", "training"],
 )
 @pytest.mark.usefixtures("jaxkern_on_xla")
+@pytest.mark.costly(1)
 def test_masked_contenders_agree_with_their_references(backward, kinds, measure_without_cupti, monkeypatch):
     """A sample, since the references are slow to compile. The benchmark checks every case whenever it runs."""
     real_attention = jax.nn.dot_product_attention
@@ -247,6 +249,7 @@ def test_only_visible_keys_count_as_operations():
 
 
 @pytest.mark.parametrize("case", [*masks.cases(backward=True), *flex.cases()], ids=name_of)
+@pytest.mark.costly(4)
 def test_every_mask_runs_on_cuda_kernels(case):
     calls = jaxkern.explain(case.jax_contenders["jaxkern"], *input_types(case), target="h100").calls
     assert {call.implementation for call in calls} == {"cuda"}
@@ -295,6 +298,7 @@ def test_a_rule_is_never_timed_against_itself(rule):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("rule", [schedules.RASTER, schedules.GRID], ids=["raster", "grid"])
+@pytest.mark.costly(1)
 def test_the_sides_of_a_rule_lower_to_different_launches(rule):
     case = next(rule.cases())
     with jaxkern.options(target="h100"):
@@ -344,6 +348,7 @@ def test_cupti_sees_every_contender(shape):
 
 
 @pytest.mark.slow
+@pytest.mark.costly(0)
 def test_startup_finds_each_distinct_kernel_compiled_once(monkeypatch):
     monkeypatch.setattr(startup, "IMPORT_REPEATS", 1)
     figures = {row["name"]: row["value"] for row in startup.rows()}

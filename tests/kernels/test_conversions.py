@@ -33,6 +33,7 @@ def launch_of(conversion):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.costly(2)
 def test_a_conversion_compiles_to_the_planned_instructions(case, disassemble):
     conversion, shuffles, barriers = CASES[case]
     sass = disassemble(launch_of(conversion))

@@ -53,6 +53,7 @@ def smoke(cases, name):
 
 
 @pytest.mark.parametrize("case", smoke(GEMMS, "bias and gelu"))
+@pytest.mark.costly(4)
 def test_gemm_compiles_cleanly_and_moves_its_results_as_planned(case, disassemble):
     problem, tile = GEMMS[case]
     (launch,) = plan_gemm(problem, H100, tile).launches
@@ -74,6 +75,7 @@ FULLEST_VARIANTS = {
 
 
 @pytest.mark.parametrize("case", FULLEST_VARIANTS)
+@pytest.mark.costly(3)
 def test_a_variant_compiles_cleanly_in_one_launch_and_gathers_only_scales_that_change(case, disassemble):
     problem, tile = FULLEST_VARIANTS[case]
     (launch,) = plan_gemm(problem, H100, tile).launches
@@ -120,6 +122,7 @@ FORWARDS = {
 
 
 @pytest.mark.parametrize("case", smoke(FORWARDS, "two consumers, listed"))
+@pytest.mark.costly(3)
 def test_attention_compiles_cleanly_and_has_an_atomic_only_to_claim_tiles(case, disassemble):
     problem, rows, columns = FORWARDS[case]
     (launch,) = plan_forward(Tiling(problem, problem.batch, rows, columns), H100).launches
@@ -146,6 +149,7 @@ SERVING = {
 
 
 @pytest.mark.parametrize("case", SERVING)
+@pytest.mark.costly(2)
 def test_serving_compiles_cleanly_and_merges_its_pieces_without_atomics(case, disassemble):
     problem, instructions = SERVING[case]
     launches = chosen_plan(problem).launches
@@ -161,6 +165,7 @@ BACKWARDS = {
 
 
 @pytest.mark.parametrize("case", BACKWARDS)
+@pytest.mark.costly(1)
 def test_the_chosen_backward_sweeps_compile_cleanly_and_sum_without_atomics(case, disassemble):
     forward, names = BACKWARDS[case]
     _, *sweeps = chosen_plan(backward(forward)).launches
@@ -171,6 +176,7 @@ def test_the_chosen_backward_sweeps_compile_cleanly_and_sum_without_atomics(case
         assert has_atomics(sass) == constants(launch).Order.counted
 
 
+@pytest.mark.costly(0)
 def test_a_sweep_in_parts_compiles_cleanly_with_the_terms_before_it_and_the_sums_after(disassemble):
     problem = backward(attention(8192, 77, 80, 64), d_residual=True, wanted=(False, True, True))
     tiling = Tiling(problem.forward, problem.batch, 128, 64, transposed=True, parts=8)
@@ -203,6 +209,7 @@ MODIFIED = {
 
 
 @pytest.mark.parametrize("case", MODIFIED)
+@pytest.mark.costly(1)
 def test_masks_and_modifiers_compile_cleanly_in_both_passes_and_are_absent_otherwise(case, disassemble):
     fields, instruction = MODIFIED[case]
     plain = attention(4096, 4096, 128, batch=2, heads=8, kv_heads=4)

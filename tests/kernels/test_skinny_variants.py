@@ -122,6 +122,7 @@ def test_a_case_takes_the_path_that_it_is_here_for(name):
 
 
 @pytest.mark.parametrize("name", COMPILED)
+@pytest.mark.costly(2)
 def test_it_compiles_cleanly_and_waits_once_for_each_block_of_k(name, disassemble):
     problem, tile, _ = CASES[name]
     (launch,) = plan_skinny(problem, H100, tile).launches

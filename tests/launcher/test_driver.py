@@ -88,6 +88,7 @@ def old_driver(folder):
 @pytest.mark.parametrize(
     ("make_driver", "problem"), [(unloadable_driver, "could not be loaded"), (old_driver, "is too old")]
 )
+@pytest.mark.costly(1)
 def test_without_a_usable_driver_the_message_says_what_to_install(stand_in, tmp_path, make_driver, problem):
     message = f"the NVIDIA driver {problem}.*Install an NVIDIA driver"
     with child_process(shutil.copy(stand_in, tmp_path / "wrapper.so"), make_driver(tmp_path)) as in_child:

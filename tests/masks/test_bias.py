@@ -25,6 +25,7 @@ def shape_of(axes, **sizes):
 @pytest.mark.parametrize(
     ("of_bias", "of_mask", "dtype"), [*zip(BROADCASTINGS, reversed(BROADCASTINGS), itertools.cycle(TYPES))]
 )
+@pytest.mark.costly(6)
 def test_bias_and_mask_broadcast_along_any_axes_and_the_gradient_is_summed_over_them(
     implementation, of_bias, of_mask, dtype
 ):

@@ -28,6 +28,7 @@ def assert_share(events, probability):
 
 @pytest.mark.parametrize(("broadcast_dropout", "dtype"), [(False, jnp.bfloat16), (True, jnp.float16)])
 @pytest.mark.large
+@pytest.mark.costly(1)
 def test_both_passes_drop_the_same_weights_and_the_residual_drops_none(implementation, broadcast_dropout, dtype):
     operands = attention_operands(T, S, dtype, heads=4, kv_heads=2)
     check_both_passes(implementation, *operands, **dropout(), broadcast_dropout=broadcast_dropout)
@@ -48,6 +49,7 @@ def test_weights_are_dropped_at_the_rate_and_the_rest_are_scaled_up(rate):
 
 
 @pytest.mark.parametrize("shape", [(1, 4, 260, 300), (3, 1, 260, 300), (3, 4, 9, 300), (3, 4, 260, 13)], ids=str)
+@pytest.mark.costly(2)
 def test_a_prefix_of_any_axis_has_the_same_entries(shape):
     np.testing.assert_array_equal(kept(shape), kept()[tuple(map(slice, shape))])
 

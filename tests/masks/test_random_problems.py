@@ -8,6 +8,7 @@ from tests.masks.draws import AWKWARD, SMALL, draw_problem
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.costly(3)
 def test_a_small_random_problem_matches_the_oracle_in_xla(seed):
     operands, options = draw_problem(seed, **SMALL)
     check_both_passes("xla", *operands, return_residual=seed % 3 > 0, **options)

@@ -11,6 +11,7 @@ from tests.oracle import attention_operands
 @pytest.mark.parametrize(
     ("window", "is_causal"), [(37, False), ((0, 150), False), ((129, 40), True), ((0, 0), False)], ids=str
 )
+@pytest.mark.costly(2)
 def test_a_window_keeps_its_band_and_combines_with_the_diagonal(implementation, window, is_causal):
     check_both_passes(implementation, *attention_operands(300, S), local_window_size=window, is_causal=is_causal)
 

@@ -44,6 +44,7 @@ def assert_fp8_follows_bf16(folder, options):
     assert 0 < np.abs(fp8 - bf16).max() < fall / 20
 
 
+@pytest.mark.costly(0)
 def test_fp8_training_follows_bf16(monkeypatch, tmp_path):
     monkeypatch.setattr(experts, "Config", SMALL)
     assert_fp8_follows_bf16(tmp_path, "--experts 4 --batch-size 4 --learning-rate 0.01")

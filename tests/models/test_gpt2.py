@@ -66,6 +66,7 @@ def logits_and_loss(model):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.costly(1)
 def test_the_logits_are_those_of_transformers(backend, parameters):
     with jax.default_matmul_precision("highest"):
         logits, loss = jax.jit(logits_and_loss)(with_backend(parameters, BACKENDS[backend], Config(dtype=jnp.float32)))
@@ -102,6 +103,7 @@ def test_the_command_generates_the_greedy_text_of_transformers(folder, capsys):
     assert capsys.readouterr().out == RECORD["greedy_text"] + "\n"
 
 
+@pytest.mark.costly(0)
 def test_fine_tuning_teaches_the_model_a_text_that_it_then_samples(small_folder, tmp_path, capsys):
     text = tmp_path / "text.txt"
     text.write_text(" red green blue" * 20)

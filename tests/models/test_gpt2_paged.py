@@ -26,6 +26,7 @@ def parameters():
     return jax.tree.map(lambda x: random.normal(0, 0.3, x.shape).astype(np.float32), shapes)
 
 
+@pytest.mark.costly(0)
 def test_the_command_generates_the_greedy_texts_of_transformers(folder, capsys):  # noqa: F811
     options = ["--model", str(folder), "--tokens", str(GENERATED), "--page-size", "5", "--dtype", "float32"]
     with jax.default_matmul_precision("highest"):

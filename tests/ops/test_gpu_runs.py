@@ -69,6 +69,7 @@ def run_pytest(project, arguments, **environment):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("arguments", ["", "tests -m gpu -n 2"])
+@pytest.mark.costly(1)
 def test_a_full_run_is_recorded_and_speaks_for_the_sources_until_they_change(project, arguments):
     assert "are unchanged" in run_pytest(project, arguments)
     record = json.loads((project / gpu_record.RECORD).read_text())
@@ -83,6 +84,7 @@ def test_a_full_run_is_recorded_and_speaks_for_the_sources_until_they_change(pro
 
 @pytest.mark.slow
 @pytest.mark.parametrize("arguments", ["-k True", "tests/test_some.py", "-x"])
+@pytest.mark.costly(1)
 def test_a_partial_run_is_not_recorded(project, arguments):
     assert "there is none" in run_pytest(project, arguments)
 

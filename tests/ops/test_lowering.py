@@ -94,6 +94,7 @@ def test_vmap_of_gemm_is_one_launch_with_no_copy(in_axes):
 
 
 @pytest.mark.parametrize("in_axes", [(0, 0, 0, 0), (0, None, None, None), (None, None, None, 0)], ids=str)
+@pytest.mark.usefixtures("uncompiled")
 def test_vmap_of_attention_is_one_launch_and_no_loop(in_axes):
     arguments = [
         x if axis is None else spec(3, *x.shape, dtype=x.dtype)

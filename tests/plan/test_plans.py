@@ -158,6 +158,7 @@ def test_any_backward_pass_gets_a_sound_plan_whose_scratch_is_linear_in_the_quer
 
 
 @pytest.mark.parametrize("head_size", range(8, 257, 8))
+@pytest.mark.costly(11)
 def test_every_head_size_gets_plans_with_values_of_the_same_size_or_another(head_size):
     for value_size in {head_size, 8, 136, 256}:
         problem = attention(1000, 1000, head_size, value_size)

@@ -97,6 +97,7 @@ def test_one_token_a_device_beside_manual_axes_for_batch_and_heads():
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+@pytest.mark.costly(1)
 def test_beside_axes_that_are_not_manual(axis_type):
     is_causal = axis_type == AxisType.Explicit  # Where every step of the exchange has to be typed.
     mesh = cpu_mesh(axis_type, ring=3 if is_causal else 2, model=2)

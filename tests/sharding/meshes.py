@@ -44,9 +44,9 @@ def collectives(compiled):
 
 
 def run(function, *arguments, out_shardings=None):
-    """The results, and the collectives that they took."""
+    """The results, and the collectives that they took. It waits for every replica, so that all launches are listed."""
     compiled = jax.jit(function, out_shardings=out_shardings).lower(*arguments).compile()
-    return jax.device_get(compiled(*arguments)), collectives(compiled)
+    return jax.device_get(jax.block_until_ready(compiled(*arguments))), collectives(compiled)
 
 
 def problems(launches):

@@ -111,6 +111,7 @@ each_order = pytest.mark.parametrize(
 
 
 @each_order
+@pytest.mark.costly(1)
 def test_second_derivatives_over_several_blocks(compare, outer, inner):
     def program(ops, operands):
         return outer(inner(lambda x: ops.attention(*x, is_causal=True, q_offset=3, return_residual=True)))(operands)
@@ -147,6 +148,7 @@ def test_nan_in_padding_reaches_no_gradient_of_the_scale(launches):
     [forward_mode, lambda f: forward_mode(reverse_mode(f)), lambda f: reverse_mode(reverse_mode(f))],
     ids=["jvp", "jvp of grad", "grad of grad"],
 )
+@pytest.mark.costly(1)
 def test_derivatives_in_xla_take_linear_memory(launches, derivative):
     def temporary_bytes(length):
         run = jax.jit(derivative(lambda x: OURS.attention(x, x, x, is_causal=True)))
@@ -159,6 +161,7 @@ def test_derivatives_in_xla_take_linear_memory(launches, derivative):
     "in_axes", [(0, None, None, None), (None, 1, -1, None), (None, None, 2, None), (None, None, None, 1)], ids=str
 )
 @pytest.mark.parametrize("order", ["vmap of grad", "grad of vmap"])
+@pytest.mark.costly(4)
 def test_vmap_and_grad_fold_into_one_launch_each_way(compare, order, in_axes):
     def stacked(x, axis):
         return x if axis is None else np.stack([x - i for i in range(3)], axis)

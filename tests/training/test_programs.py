@@ -63,6 +63,7 @@ class TestForCuda:
             ("attention_tangent", "xla"),
         ]
 
+    @pytest.mark.usefixtures("uncompiled")
     def test_attentions_gradient_is_two_calls_and_nothing_else(self):
         stablehlo = lower_for_cuda(attention_gradients, *QKV_AND_COTANGENT)
         assert count_launches(stablehlo) == 2
