@@ -24,6 +24,9 @@ UV := $(or $(LOCAL_UV),uv)
 SOURCES := pyproject.toml $(shell find ffi jaxkern kernels -name __pycache__ -prune -o -print)
 CXX_SOURCES := $(shell find ffi kernels tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
+# Collecting the other files would be a fifth of a smoke run.
+SMOKE_FILES = $(sort $(shell grep -rl --include='test_*.py' 'mark.smoke' tests))
+
 # Without bytecode, every process that a test starts would compile JAX's sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -76,7 +79,7 @@ compat: compat-oldest compat-newest
 
 compat-oldest compat-newest: compat-%: build/wheel/built
 	$(call install,build/$*,$*,test)
-	$(FROM_WHEEL) build/$*/bin/python -m pytest --numprocesses $(WORKERS) -m smoke $(ARGS)
+	$(FROM_WHEEL) build/$*/bin/python -m pytest --numprocesses $(WORKERS) -m smoke $(SMOKE_FILES) $(ARGS)
 
 clean:
 	rm -rf .venv build

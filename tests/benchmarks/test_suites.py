@@ -22,6 +22,8 @@ from jaxkern.plan.target import NAMED_TARGETS
 from tests.benchmarks.fake_card import FakeCard
 from tests.checks import count_launches, lower_for_cuda
 
+pytestmark = pytest.mark.costly(2)
+
 SMALL_GEMMS = [
     Gemm(70, 40, 65, "NN", epilogue="bias + gelu"),
     Gemm(70, 40, 65, "NT", epilogue="bias + residual", dtype="float16"),
@@ -249,7 +251,6 @@ def test_only_visible_keys_count_as_operations():
 
 
 @pytest.mark.parametrize("case", [*masks.cases(backward=True), *flex.cases()], ids=name_of)
-@pytest.mark.costly(4)
 def test_every_mask_runs_on_cuda_kernels(case):
     calls = jaxkern.explain(case.jax_contenders["jaxkern"], *input_types(case), target="h100").calls
     assert {call.implementation for call in calls} == {"cuda"}

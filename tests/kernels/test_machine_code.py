@@ -53,7 +53,7 @@ def smoke(cases, name):
 
 
 @pytest.mark.parametrize("case", smoke(GEMMS, "bias and gelu"))
-@pytest.mark.costly(4)
+@pytest.mark.costly(2)
 def test_gemm_compiles_cleanly_and_moves_its_results_as_planned(case, disassemble):
     problem, tile = GEMMS[case]
     (launch,) = plan_gemm(problem, H100, tile).launches
@@ -75,7 +75,7 @@ FULLEST_VARIANTS = {
 
 
 @pytest.mark.parametrize("case", FULLEST_VARIANTS)
-@pytest.mark.costly(3)
+@pytest.mark.costly(2)
 def test_a_variant_compiles_cleanly_in_one_launch_and_gathers_only_scales_that_change(case, disassemble):
     problem, tile = FULLEST_VARIANTS[case]
     (launch,) = plan_gemm(problem, H100, tile).launches
@@ -122,7 +122,7 @@ FORWARDS = {
 
 
 @pytest.mark.parametrize("case", smoke(FORWARDS, "two consumers, listed"))
-@pytest.mark.costly(3)
+@pytest.mark.costly(2)
 def test_attention_compiles_cleanly_and_has_an_atomic_only_to_claim_tiles(case, disassemble):
     problem, rows, columns = FORWARDS[case]
     (launch,) = plan_forward(Tiling(problem, problem.batch, rows, columns), H100).launches
@@ -149,7 +149,7 @@ SERVING = {
 
 
 @pytest.mark.parametrize("case", SERVING)
-@pytest.mark.costly(2)
+@pytest.mark.costly(1)
 def test_serving_compiles_cleanly_and_merges_its_pieces_without_atomics(case, disassemble):
     problem, instructions = SERVING[case]
     launches = chosen_plan(problem).launches

@@ -15,7 +15,7 @@ from tests.sharding import meshes
 from tests.sharding.conftest import mesh  # noqa: F401
 from tests.training.conftest import _stand_in, launches  # noqa: F401
 
-pytestmark = pytest.mark.usefixtures("launches")
+pytestmark = [pytest.mark.usefixtures("launches"), pytest.mark.costly(2)]
 
 OURS = functools.partial(jaxkern.dot_general, implementation="cuda")
 

@@ -13,6 +13,8 @@ from tests.checks import assert_both_passes_close, both_passes, check_both_passe
 from tests.masks.inputs import S, T, patchwork, speckled
 from tests.oracle import assert_attention_close, assert_same_bits, attention_operands, normal
 
+pytestmark = pytest.mark.costly(2)
+
 BROADCASTINGS = ["".join(axes) for axes in itertools.product("B1", "N1", "T1", "S1")]
 TYPES = (jnp.bfloat16, jnp.float16, jnp.float32)
 
@@ -25,7 +27,6 @@ def shape_of(axes, **sizes):
 @pytest.mark.parametrize(
     ("of_bias", "of_mask", "dtype"), [*zip(BROADCASTINGS, reversed(BROADCASTINGS), itertools.cycle(TYPES))]
 )
-@pytest.mark.costly(6)
 def test_bias_and_mask_broadcast_along_any_axes_and_the_gradient_is_summed_over_them(
     implementation, of_bias, of_mask, dtype
 ):

@@ -21,6 +21,8 @@ from tests.checks import (
 from tests.masks.inputs import S, T, dropout, every_option, packed, patchwork, sinks, slopes, speckled
 from tests.oracle import assert_same_bits, attention_operands, normal
 
+pytestmark = pytest.mark.costly(2)
+
 
 @pytest.mark.large
 def test_all_options_apply_in_the_documented_order(implementation):
@@ -81,7 +83,6 @@ def test_a_head_size_over_256_runs_in_xla():
 @pytest.mark.parametrize(
     "names", ["bias", "mask", "segment_ids", "sinks", "dropout", "bias softcap alibi_slopes sinks"]
 )
-@pytest.mark.costly(3)
 def test_garbage_beyond_the_lengths_reaches_nothing_even_from_the_bias_or_a_cotangent(implementation, names):
     q_lengths, kv_lengths = int32(140, 1, 130, 0, 7), int32(129, 202, 1, 128, 0)
     query, key, value = attention_operands(140, 203, batch=5, heads=2, kv_heads=1)
@@ -110,7 +111,6 @@ def test_garbage_beyond_the_lengths_reaches_nothing_even_from_the_bias_or_a_cota
 
 @pytest.mark.parametrize("name", ["bias", "mask", "segment_ids", "sinks", "alibi_slopes", "dropout_key"])
 @pytest.mark.large
-@pytest.mark.costly(3)
 def test_vmap_of_both_passes_over_one_option_alone_is_as_a_loop(implementation, name):
     query, key, value = attention_operands(140, 140, heads=4, kv_heads=2)
     arrays = query, key, value, *cotangents(query, value)

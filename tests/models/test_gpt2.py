@@ -96,6 +96,7 @@ def test_cuda_kernels_give_logits_as_close_to_float32_as_stock_flax_in_bf16_does
     assert np.abs(ours - exact).mean() < 2 * np.abs(stock - exact).mean()
 
 
+@pytest.mark.costly(0)
 def test_the_command_generates_the_greedy_text_of_transformers(folder, capsys):
     count = TOKENS.shape[1] - RECORD["prompt_length"]
     with jax.default_matmul_precision("highest"):

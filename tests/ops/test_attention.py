@@ -11,6 +11,8 @@ import jaxkern
 from tests.checks import check_attention, each_16_bit_type, few_in_xla, int32, jitted
 from tests.oracle import Attention, assert_attention_close, assert_same_bits, attention_operands
 
+pytestmark = pytest.mark.costly(2)
+
 T, S = 200, 330  # Whole tiles and a partial one on each axis.
 INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
 

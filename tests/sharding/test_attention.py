@@ -17,6 +17,8 @@ from tests.oracle import assert_attention_close, attention_operands
 from tests.sharding.meshes import make_mesh, only_auto, only_explicit, place, problems, run, shardings
 from tests.training.namespaces import OURS, PLAIN
 
+pytestmark = pytest.mark.costly(2)
+
 BY_BATCH_AND_HEAD, BY_SEQUENCE = P("x", None, "y"), P("x", "y")
 T, S = 16, 24
 KEY = {"dropout_key": np.array([3, 5], np.uint32)}  # On the host, so that it belongs to no mesh.

@@ -12,6 +12,8 @@ from tests import oracle
 from tests.checks import each_16_bit_type, few_in_xla, int32, jitted, spec
 from tests.oracle import assert_attention_gradients_close, assert_same_bits, attention_operands, normal
 
+pytestmark = pytest.mark.costly(2)
+
 OPERANDS = ("query", "key", "value")
 
 
@@ -73,7 +75,6 @@ def test_float16(implementation, head_size, value_size):
         pytest.param(2, 192, 192, 2, 2, 16, False, id="partial tiles"),
     ],
 )
-@pytest.mark.costly(4)
 def test_shapes(implementation, batch, q_len, kv_len, heads, kv_heads, head_size, is_causal):
     operands = attention_operands(q_len, kv_len, batch=batch, heads=heads, kv_heads=kv_heads, head_size=head_size)
     # With a single key the weight is 1, and only the residual gives the scores a gradient.
@@ -101,7 +102,6 @@ def test_too_few_and_very_many_tiles(batch, q_len, kv_len, heads, kv_heads, head
     ids=["ahead", "behind", "past all keys", "before all keys", "end", "scalar array", "per sequence"],
 )
 @pytest.mark.large
-@pytest.mark.costly(4)
 def test_every_kind_of_offset(implementation, q_offset):
     check(implementation, *attention_operands(200, 330, batch=3), is_causal=True, q_offset=q_offset)
 

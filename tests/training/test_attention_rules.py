@@ -12,6 +12,8 @@ from jaxkern.dispatch.rules import Request
 from tests.checks import int32, spec
 from tests.training.namespaces import OURS, arrays, count, loss
 
+pytestmark = pytest.mark.costly(2)
+
 OPERANDS = tuple(arrays((2, 5, 4, 8), (2, 7, 2, 8), (2, 7, 2, 3)))
 LONG_OPERANDS = tuple(arrays((1, 600, 2, 4), (1, 610, 1, 4), (1, 610, 1, 4)))  # Several blocks of queries, for XLA.
 MASK = {"is_causal": True, "q_offset": int32(2, 0), "key_value_seq_lengths": int32(7, 4)}
@@ -161,7 +163,6 @@ def test_derivatives_in_xla_take_linear_memory(launches, derivative):
     "in_axes", [(0, None, None, None), (None, 1, -1, None), (None, None, 2, None), (None, None, None, 1)], ids=str
 )
 @pytest.mark.parametrize("order", ["vmap of grad", "grad of vmap"])
-@pytest.mark.costly(4)
 def test_vmap_and_grad_fold_into_one_launch_each_way(compare, order, in_axes):
     def stacked(x, axis):
         return x if axis is None else np.stack([x - i for i in range(3)], axis)

@@ -13,6 +13,8 @@ from jax.sharding import PartitionSpec as P
 import jaxkern
 from tests.training.namespaces import OURS, PLAIN, arrays, count, loss
 
+pytestmark = pytest.mark.costly(2)
+
 X, WEIGHT, WEIGHTS = arrays((4, 6, 8), (8, 8), (3, 8, 8))
 ONE_PASS = {"gemm": 3, "attention": 1, "attention_backward": 1}
 WITH_RECOMPUTATION = {"gemm": 4, "attention": 2, "attention_backward": 1}
@@ -200,7 +202,6 @@ def test_gemm_and_its_gradients_on_sharded_operands(launches, mesh, specs, resul
         pytest.param([P("x")] * 3, lambda f: jax.vmap(lambda *x: f(*(y[None] for y in x))[0]), id="mapped axis"),
     ],
 )
-@pytest.mark.costly(3)
 def test_attention_and_its_gradients_on_sharded_operands(launches, mesh, specs, wrap):
     ours, plain = (wrap(functools.partial(ops.attention, is_causal=True)) for ops in (OURS, PLAIN))
     result = assert_sharded_run_matches(mesh, ours, plain, arrays((2, 6, 4, 4), (2, 8, 2, 4), (2, 8, 2, 4)), specs)

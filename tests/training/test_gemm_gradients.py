@@ -12,6 +12,8 @@ from tests import oracle
 from tests.checks import check_gemm, each_16_bit_type, each_layout, jitted
 from tests.oracle import assert_gemm_close, assert_same_bits, gemm_operands, normal, widen
 
+pytestmark = pytest.mark.costly(2)
+
 
 def sum_to(x, shape):
     leading = x.sum(tuple(range(x.ndim - len(shape))))

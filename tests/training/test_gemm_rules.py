@@ -13,6 +13,8 @@ from tests.checks import each_layout, spec
 from tests.oracle import gemm_operands, normal
 from tests.training.namespaces import OURS, arrays, loss
 
+pytestmark = pytest.mark.costly(2)
+
 NAMES = ("a", "b", "bias", "residual")
 LAYER = dict(zip(NAMES, arrays((2, 5, 6), (6, 7), (7,), (5, 1)), strict=True))
 
