@@ -1,15 +1,17 @@
-"""Fills the performance page from the results.
+"""Fills the performance page and the README's headlines from the results.
 
 The page has a pair of lines `<!-- begin NAME -->` and `<!-- end NAME -->` for each suite, and one for "summary".
-What lies between them is generated, or says that the suite has no results; everything else is left alone.
+The README, in the folder above the page's, has one for "headlines". What lies between them is generated, or says that
+there are no results; everything else is left alone.
 """
 
 import re
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-from bench.chart import ratio_chart
+from bench.chart import headline_chart, ratio_chart
 from bench.ratios import measurements, ratio, ratios
 from bench.results import Row, Run
 from bench.suites import SUITES
@@ -19,15 +21,40 @@ PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 # In TB/s, from the data sheets.
 NOMINAL_BANDWIDTHS = {"NVIDIA H100 80GB HBM3": 3.35, "NVIDIA H200": 4.8}
 
+
+class Headline(NamedTuple):
+    """A figure of the README: the geometric mean of a suite's busy ratios, or with `case` that one row's ratio.
+
+    Where several rows have the name `case`, the peer is the best of theirs, which is the one with the lowest ratio.
+    """
+
+    name: str
+    peer: str
+    suite: str
+    case: str | None = None
+
+
+HEADLINES = (
+    Headline("Attention", "cuDNN", "attention"),
+    Headline("Attention with its gradients", "cuDNN", "attention-training"),
+    Headline("Attention for short queries", "cuDNN", "short-queries"),
+    Headline("Dense GEMM", "Best of XLA and cuBLAS", "gemm"),
+    Headline("GEMM of up to 128 rows", "Best of XLA and cuBLAS", "skinny"),
+    Headline("Dense + GELU with its gradients", "XLA", "dense-training"),
+    Headline("SwiGLU", "XLA", "swiglu"),
+    Headline("Grouped GEMM", "CUTLASS", "ragged"),
+    Headline("Grouped GEMM with its gradients", "CUTLASS", "ragged-training"),
+    Headline("Block-scaled fp8 GEMM", "cuBLAS", "fp8"),
+    Headline("fp8 layer with its gradients", "jaxkern in bf16", "fp8-training"),
+    Headline("Training step, GPT-2 small", "Flax with cuDNN", "steps", "GPT-2 small, B=16 T=1024"),
+    Headline("Training step, Llama-style 1B", "Flax with cuDNN", "steps", "Llama-style 1B, B=2 T=4096"),
+)
+
 _SECTION = re.compile(r"(?P<begin><!-- begin (?P<name>\S+) -->\n).*?(?P<end><!-- end (?P=name) -->)", re.DOTALL)
 
 
 def render(page: Path, runs: Mapping[str, Run]) -> dict[Path, str]:
-    """What the page and its charts should hold, by path."""
-    text = page.read_text(encoding="utf-8")
-    if missing := sorted(runs.keys() - {match["name"] for match in _SECTION.finditer(text)}):
-        raise ValueError(f"{page} needs '<!-- begin NAME -->' and '<!-- end NAME -->' lines for {', '.join(missing)}")
-
+    """What the page, the README and their charts should hold, by path."""
     files = {}
     sections = {suite: f"Not measured: run `python -m bench {suite}`." for suite in SUITES}
     sections["summary"] = summary(runs)
@@ -40,12 +67,7 @@ def render(page: Path, runs: Mapping[str, Run]) -> dict[Path, str]:
             files[page.parent / chart] = ratio_chart(title, by_kind)
             blocks.append(f"![{title}]({chart})")
         sections[suite] = "\n\n".join(blocks)
-
-    def fill(match: re.Match[str]) -> str:
-        body = sections.get(match["name"])
-        return match["begin"] + (f"\n{body}\n\n" if body else "") + match["end"]
-
-    return files | {page: _SECTION.sub(fill, text)}
+    return files | {page: _filled(page, sections, required=runs)} | _readme(page, runs)
 
 
 def write(page: Path, runs: Mapping[str, Run]) -> None:
@@ -67,6 +89,17 @@ def summary(runs: Mapping[str, Run]) -> str:
             mean = statistics.geometric_mean(by_case.values())
             lines.append([f"`{suite}`", kind, count, f"**{mean:.3f}**", f"{by_case[worst]:.3f}", worst])
     return _table(["Suite", "Time", "Cases", "Geometric mean", "Worst ratio", "Worst case"], lines) if lines else ""
+
+
+def headline_ratios(headline: Headline, runs: Mapping[str, Run]) -> list[float]:
+    """One for each case that counts. A named case has none if any of its peers failed, as that may be the best."""
+    rows = runs[headline.suite]["rows"] if headline.suite in runs else []
+    if headline.case is None:
+        return list(ratios(rows).get("busy", {}).values())
+    named = [row for row in rows if row["name"].partition(", against ")[0] == headline.case]  # As failures are named.
+    if not named or any("failure" in row for row in named):
+        return []
+    return [min(ratio(row["busy_us"]) for row in named)]
 
 
 def tables(rows: Sequence[Row], card: str, *, pairwise: bool = False) -> list[str]:
@@ -100,6 +133,41 @@ def progress_line(row: Row, card: str) -> str:
     if "failure" in row:
         parts.append(f"FAILED, {row['failure']}")
     return f"{row['name']}: {'; '.join(parts)}"
+
+
+def _readme(page: Path, runs: Mapping[str, Run]) -> dict[Path, str]:
+    readme, chart = page.parents[1] / "README.md", page.parent / "charts" / "headlines.svg"
+    lines, bars, cards = [], [], set()
+    for headline in HEADLINES:
+        if found := headline_ratios(headline, runs):
+            mean = statistics.geometric_mean(found)
+            lines.append([headline.name, headline.peer, str(len(found)), f"{mean:.2f}", f"{min(found):.2f}"])
+            bars.append((headline.name, headline.peer, mean))
+            cards.add(runs[headline.suite]["card"])
+        else:
+            lines.append([headline.name, headline.peer, "0", "Not measured", ""])
+
+    files = {}
+    table = _table(["Benchmark", "Peer", "Cases", "Geometric mean", "Worst case"], lines)
+    blocks = ["<details><summary>The figures as a table, with the worst case of each</summary>", table, "</details>"]
+    if bars:
+        title = f"Speed of jaxkern relative to its peers, on {' and '.join(sorted(cards))}"
+        files[chart] = headline_chart(title, bars)
+        blocks.insert(0, f"![{title}]({chart.relative_to(readme.parent)})")
+    return files | {readme: _filled(readme, {"headlines": "\n\n".join(blocks)}, required=["headlines"])}
+
+
+def _filled(path: Path, sections: Mapping[str, str], *, required: Iterable[str]) -> str:
+    """The file's text, with each section between its markers."""
+    text = path.read_text(encoding="utf-8")
+    if missing := sorted(set(required) - {match["name"] for match in _SECTION.finditer(text)}):
+        raise ValueError(f"{path} needs '<!-- begin NAME -->' and '<!-- end NAME -->' lines for {', '.join(missing)}")
+
+    def fill(match: re.Match[str]) -> str:
+        body = sections.get(match["name"])
+        return match["begin"] + (f"\n{body}\n\n" if body else "") + match["end"]
+
+    return _SECTION.sub(fill, text)
 
 
 def _comparison_cells(row: Row, contenders: Sequence[str], card: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""The results file, the command, and the page that is made from them."""
+"""The results file, the command, and the pages that are made from them."""
 
 import json
 import re
@@ -30,7 +30,9 @@ MADE_UP_RUN = run_of(
 
 @pytest.fixture
 def page(tmp_path):
-    path = tmp_path / "page.md"
+    (tmp_path / "README.md").write_text("Before\n<!-- begin headlines -->\nstale\n<!-- end headlines -->\nAfter\n")
+    path = tmp_path / "docs" / "page.md"
+    path.parent.mkdir()
     path.write_text(
         "Above\n<!-- begin summary -->\n<!-- end summary -->\n<!-- begin rule -->\nstale\n<!-- end rule -->\nBelow\n"
     )
@@ -64,7 +66,9 @@ def test_a_pairwise_suite_names_each_peer_and_has_no_mean(page, monkeypatch):
         {"name": "wins", "flops": 1e9, "busy_us": {"jaxkern": 10, "one": 80}},
         {"name": "loses", "flops": 1e9, "busy_us": {"jaxkern": 20, "another": 10}},
     )
-    (text,) = report.render(page, {"rule": run}).values()
+    files = report.render(page, {"rule": run})
+    assert [path for path in files if path.suffix == ".svg"] == []
+    text = files[page]
     assert "| wins | one | 10.0 | 80.0 | 100 | 8.000 |\n| loses | another | 20.0 | 10.0 | 50 | 0.500 |" in text
     assert "Geometric mean" not in text
 
@@ -97,7 +101,36 @@ def test_the_page_has_a_place_for_every_suite():
     assert all(f"| {suite} | 7 s |" in text[report.PAGE] for suite in SUITES)
 
 
-def test_the_page_and_its_charts_hold_the_recorded_results_and_no_others():
+def test_the_readme_gives_each_headline_in_a_table_and_as_a_bar_from_zero(page, monkeypatch):
+    headlines = [("All", "A", "rule"), ("One", "B", "rule", "loses"), ("Absent", "C", "other")]
+    monkeypatch.setattr(report, "HEADLINES", [report.Headline(*headline) for headline in headlines])
+    report.write(page, {"rule": MADE_UP_RUN})
+    readme = (page.parents[1] / "README.md").read_text()
+    assert "| All | A | 2 | 2.00 | 0.50 |\n| One | B | 1 | 0.50 | 0.50 |\n| Absent | C | 0 | Not measured |" in readme
+    assert re.fullmatch(r"Before\n.*on A card\]\(docs/charts/headlines.svg\).*\nAfter\n", readme, re.DOTALL)
+    assert "stale" not in readme
+
+    chart = ElementTree.parse(page.parent / "charts" / "headlines.svg")
+    _, twice, half, level = ({key: float(box.get(key)) for key in ("x", "width")} for box in chart.iterfind("{*}rect"))
+    assert twice["width"] == pytest.approx(4 * half["width"])
+    assert level["x"] + level["width"] / 2 == pytest.approx(twice["x"] + twice["width"] / 2)
+    assert {"All", "A", "2.00", "One", "B", "0.50"} <= {text.text for text in chart.iterfind("{*}text")}
+
+
+def test_a_headline_of_one_case_takes_its_best_peer_and_needs_them_all():
+    headline = report.Headline("Step", "Stock", "steps", "step")
+    rows = [{"name": "step", "busy_us": {"jaxkern": 10, peer: us}} for peer, us in (("a", 30), ("b", 12), ("c", 20))]
+    assert report.headline_ratios(headline, {"steps": run_of(*rows)}) == [1.2]
+    rows.append({"name": "step, against d", "failure": "no"})
+    assert report.headline_ratios(headline, {"steps": run_of(*rows)}) == []
+
+
+def test_every_headline_has_recorded_results():
+    runs = results.load(results.DEFAULT_PATH)
+    assert [headline for headline in report.HEADLINES if not report.headline_ratios(headline, runs)] == []
+
+
+def test_the_pages_and_their_charts_hold_the_recorded_results_and_no_others():
     for path, text in report.render(report.PAGE, results.load(results.DEFAULT_PATH)).items():
         assert path.read_text(encoding="utf-8") == text, "run `python -m bench report`"
 
