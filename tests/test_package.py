@@ -3,11 +3,15 @@
 import ast
 import importlib.metadata
 import importlib.util
+import inspect
 import json
+import operator
+import re
 import subprocess
 import sys
 from pathlib import Path
 
+import jax.numpy as jnp
 import pytest
 
 import jaxkern
@@ -98,6 +102,31 @@ def test_the_public_names():
     public = {name for name, value in vars(jaxkern).items() if name[0] != "_" and not isinstance(value, type(jaxkern))}
     assert public == names
     assert jaxkern.__version__ == importlib.metadata.version("jaxkern")
+
+
+def test_the_api_page_has_the_signature_of_every_public_name():
+    page = (CHECKOUT / "docs" / "api.md").read_text()
+    documented = dict(re.findall(r"^jaxkern\.([\w.]+)\((.*?)\)$", page, re.MULTILINE | re.DOTALL))
+    assert set(documented) == {*jaxkern.__all__, "Paged.append", "Scaled.dequantize", "flax.attention_fn"}
+    names = {"jnp": jnp, "inherited": inspect.signature(jaxkern.options).parameters["target"].default}
+    for name, parameters in documented.items():
+        functions = eval(f"(lambda {parameters}: None)", names), operator.attrgetter(name)(jaxkern)
+        written, real = (
+            [(x.name, x.kind, x.default) for x in inspect.signature(f).parameters.values()] for f in functions
+        )
+        assert written == real, name
+
+
+def test_links_between_the_pages_lead_somewhere():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+    for page in (CHECKOUT / "README.md", *CHECKOUT.glob("docs/*.md")):
+        for path, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name} links to {path}"
+            assert not anchor or anchor in anchors(target), f"{page.name} links to {path}#{anchor}"
 
 
 def test_every_layer_has_a_place_in_the_order():
