@@ -2,6 +2,7 @@
 #
 #   make demo     a transformer block through gemm and attention
 #   make test     the tests, against the built wheel; with a GPU, its tests too
+#   make stress   random, hostile, repeated and huge calls, which need a Hopper GPU
 #   make sanitize compute-sanitizer over each kernel family, which needs a GPU
 #   make fuzz     damaged calls to the launcher, under AddressSanitizer and UBSan
 #   make bench    the benchmarks, which need a GPU
@@ -40,10 +41,10 @@ $(UV) pip install --quiet --python $1 --constraint .ci/$2.txt --reinstall-packag
 	$(foreach extra,$3 $(CUDA),"$$(ls build/wheel/*.whl)[$(extra)]") build/wheel/*.whl
 endef
 
-.PHONY: demo test sanitize fuzz bench lint compat compat-oldest compat-newest clean
+.PHONY: demo test stress sanitize fuzz bench lint compat compat-oldest compat-newest clean
 
 # Goals that share .venv/ cannot run side by side.
-ifneq ($(word 2,$(filter demo test sanitize fuzz bench lint,$(MAKECMDGOALS))),)
+ifneq ($(word 2,$(filter demo test stress sanitize fuzz bench lint,$(MAKECMDGOALS))),)
 .NOTPARALLEL:
 endif
 
@@ -54,6 +55,10 @@ demo: build/wheel/built
 test: build/wheel/built
 	$(call install,.venv,pinned,test)
 	$(FROM_WHEEL) .venv/bin/python -m pytest --numprocesses $(WORKERS) $(ARGS)
+
+stress: build/wheel/built
+	$(call install,.venv,pinned,test)
+	$(FROM_WHEEL) .venv/bin/python -m pytest tests/stress --stress --numprocesses auto --maxprocesses 15 $(ARGS)
 
 sanitize: build/wheel/built
 	$(call install,.venv,pinned,test)

@@ -17,11 +17,14 @@ from tests.gpu_record import GpuRecorder
 from tests.quick_compiles import quick_compiles
 
 ROOT = Path(__file__).resolve().parent.parent
+STRESS_SECONDS = 90
 
 
 def pytest_addoption(parser):
     triton_cases.add_options(parser)
     costly_cases.add_options(parser)
+    parser.addoption("--stress", action="store_true", help="collect the stress tests, which need a Hopper GPU")
+    parser.addoption("--rehearse", action="store_true", help="run the stress tests on the XLA reference instead")
 
 
 def pytest_configure(config):
@@ -39,8 +42,15 @@ def pytest_configure(config):
     jax.config.update("jax_numpy_rank_promotion", "raise")
     jax.config.update("jax_num_cpu_devices", 8)
 
-    if not hasattr(config, "workerinput"):
+    if config.getoption("stress"):
+        config.option.maxschedchunk = 1  # xdist then keeps to the order of the tests.
+    elif not hasattr(config, "workerinput"):
         config.pluginmanager.register(GpuRecorder(ROOT))
+
+
+def pytest_ignore_collect(collection_path, config):
+    is_stress = collection_path.parent == ROOT / "tests/stress" and collection_path.name != "test_upkeep.py"
+    return True if is_stress and not config.getoption("stress") else None
 
 
 @functools.cache
@@ -54,6 +64,10 @@ def pytest_collection_modifyitems(config, items):
     if not has_hopper():
         costly_cases.select(config, items)
     for item in items:
+        if item.get_closest_marker("stress") and not config.getoption("rehearse"):
+            item.add_marker(pytest.mark.gpu)
+            # No signal interrupts a wait for a kernel that hangs, so this method ends the process.
+            item.add_marker(pytest.mark.timeout(STRESS_SECONDS, method="thread"))
         if item.get_closest_marker("triton") and has_hopper():
             item.add_marker(pytest.mark.gpu)
         if item.get_closest_marker("gpu") and not has_hopper():

@@ -1,0 +1,29 @@
+"""No offset wraps in a buffer of over 2^31 elements, and attention is right over 262,144 keys."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+import jaxkern
+from tests.stress import huge
+
+pytestmark = pytest.mark.stress
+
+SECONDS = 150
+
+
+@pytest.mark.timeout(SECONDS + 30)
+@pytest.mark.parametrize("name", huge.CALLS)
+def test_sampled_rows_match_float64(name, is_rehearsal):
+    if is_rehearsal:
+        call = huge.CALLS[name](huge.LIMIT)
+        for implementation in call.implementations:
+            jaxkern.explain(call.function(implementation), call.seeds, target="h100")
+        huge.check(huge.CALLS[name](huge.REHEARSED_LIMIT), ["xla"])
+        return
+    # This allocator gives memory back as soon as a call ends.
+    environment = {"PYTHONPATH": os.pathsep.join(sys.path), "XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
+    command = [sys.executable, "-m", huge.__name__, name]
+    subprocess.run(command, env=os.environ | environment, timeout=SECONDS, check=True)

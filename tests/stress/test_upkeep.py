@@ -1,0 +1,41 @@
+"""The stress tests need a GPU. These few keep their parts in working order without one."""
+
+import importlib
+
+import jax
+import numpy as np
+import pytest
+
+from tests.oracle import assert_same_bits
+from tests.stress import draws, huge, rival
+
+
+@pytest.mark.parametrize("module", ["hostile_values", "huge_calls", "repeats", "threads"])
+def test_the_modules_load_and_are_marked(module):
+    assert importlib.import_module(f"tests.stress.test_{module}").pytestmark.name == "stress"
+
+
+def test_there_are_two_thousand_random_cases_and_the_first_few_have_every_family():
+    names = draws.names()
+    assert len(set(names)) >= 2000
+    assert {name.partition("-")[0] for name in names[:20]} == set(draws.FAMILIES)
+
+
+@pytest.mark.parametrize("family", draws.FAMILIES)
+def test_a_name_decides_its_case(family):
+    assert str(draws.draw(f"{family}-1")) == str(draws.draw(f"{family}-1"))
+
+
+def test_a_random_case_has_a_kernel_and_passes_on_the_reference():
+    case = draws.draw("contraction-0")
+    assert all(call.kernels for call in case.explain().calls)
+    case.run(lambda _: "xla")
+
+
+def test_the_host_and_the_device_make_the_same_huge_operand():
+    noise, seed = huge.Noise((9, 3, 8), ((0, 2), (8, 9))), np.uint32(7)
+    assert_same_bits(jax.device_get(jax.jit(noise.whole)(seed))[[0, 1, 8]], noise.sampled(seed))
+
+
+def test_the_other_streams_kernel_compiles():
+    assert rival.compile_kernel().startswith(b"\x7fELF")
