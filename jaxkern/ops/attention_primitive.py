@@ -48,7 +48,7 @@ def _backward_problem(
     wanted: tuple[Gradient, ...],
     **keywords: Any,
 ) -> AttentionBackwardProblem:
-    forward = _forward_problem(**keywords, return_residual=True)
+    forward = _forward_problem(**_without(keywords, "has_all_keys"), return_residual=True)
     problem = AttentionBackwardProblem(forward, output, residual, d_output, d_residual)
     batches = {gradient.name: gradient.batch(problem.batch) for gradient in wanted}
 
@@ -95,6 +95,7 @@ BACKWARD = Operation(
     attention_reference.backward,
     _backward_problem,
     invariant_reference=functools.partial(attention_serving.invariant_backward, _SAVED_RANKS | _D_RESULTS),
+    fast_reference=functools.partial(attention_reference.backward, may_hold_scores=True),
     sharding=ATTENTION_SHARDING,
 )
 
@@ -146,7 +147,7 @@ def _transpose_backward(
     if not linear.keys() <= _D_RESULTS.keys():
         raise TypeError(f"the gradient of attention is not linear in {' and '.join(linear)}")
     d_operands = {gradient.name: x for gradient, x in zip(keywords["wanted"], cotangents, strict=True)}
-    saved = _without(keywords, "wanted", *_D_RESULTS)
+    saved = _without(keywords, "wanted", "has_all_keys", *_D_RESULTS)
     d_results = _TANGENT(policy, **saved, **d_operands, return_residual="d_residual" in linear)
     # The cotangent of a summed gradient lacks the batch axes that it was summed over, and these results may too.
     batch = jnp.broadcast_shapes(d_results[0].shape[:-3], *(x.shape[: -_D_RESULTS[name]] for name, x in linear.items()))

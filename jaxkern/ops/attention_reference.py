@@ -1,11 +1,12 @@
 """What attention and its derivatives compute, in plain XLA.
 
 Operands follow the batch convention of `jaxkern.plan.problem`. Padding is zeroed before any product, since even a
-weight of 0 would let NaN through. In einsums, `t` counts queries, `s` keys, `k` key heads and `g` the query heads that
-share one. The derivatives take the forward results as operands, and are themselves differentiable.
+weight of 0 would let NaN through. Axes have the letters of `attention_scores`. The derivatives take the forward results
+as operands, and are themselves differentiable.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -17,11 +18,15 @@ from jaxkern.ops.attention_scores import QUERIES_BY_KEYS, ScoreBlock, Scoring
 from jaxkern.plan.arithmetic import ceil_div
 
 _BLOCK_QUERIES = 256
+_MOST_SCORES_AT_ONCE = 2**28  # A gigabyte of them.
+# With more keys, weights come near float16's smallest normal number, 2^-14. So they are rounded times a gain.
+_MOST_KEYS_WITHOUT_GAIN, _FLOAT16_GAIN = 2**12, 2**15
 
-_OVER_KEYS = "...kgts,...skh->...tkgh"
-_OVER_QUERIES = "...kgts,...tkgh->...skh"
+_OVER_KEYS = "...ktus,...skh->...tkuh"
+_OVER_QUERIES = "...ktus,...tkuh->...skh"
 
 _Arrays: TypeAlias = dict[str, jax.Array]
+_Step: TypeAlias = Callable[[_Arrays, jax.Array | int], tuple[_Arrays, _Arrays]]
 
 
 class Gradient(NamedTuple):
@@ -48,7 +53,7 @@ def _is_live(array: jax.Array, lengths: jax.Array) -> jax.Array:
 
 
 def _grouped(array: jax.Array, kv_heads: int) -> jax.Array:
-    """From `[..., t, heads, size]` to `[..., t, k, g, size]`."""
+    """From `[..., t, heads, size]` to `[..., t, k, u, size]`."""
     return array.reshape(*array.shape[:-2], kv_heads, array.shape[-2] // kv_heads, array.shape[-1])
 
 
@@ -58,12 +63,12 @@ def _ungrouped(array: jax.Array, batch: tuple[int, ...]) -> jax.Array:
 
 
 def _by_head(array: jax.Array) -> jax.Array:
-    """From `[..., t, k, g, 1]` to `[..., k, g, t, 1]`, beside the scores."""
-    return jnp.moveaxis(array, -4, -2)
+    """From `[..., t, k, u, 1]` to `[..., k, t, u, 1]`, beside the scores."""
+    return array.swapaxes(-4, -3)
 
 
 def _by_query(array: jax.Array) -> jax.Array:
-    return jnp.moveaxis(array, -2, -4)
+    return array.swapaxes(-3, -4)
 
 
 def forward(
@@ -79,13 +84,16 @@ def forward(
     scoring = Scoring(**settings)
     key, value = keep_live(key, scoring.key_lengths), keep_live(value, scoring.key_lengths)
     block = ScoreBlock(scoring, _grouped(keep_live(query, scoring.query_lengths), key.shape[-2]), key, first_query)
-    terms, total, top = block.softmax()
-    output = scoring.product(_OVER_KEYS, block.where_kept(terms), value) / _by_query(total * scoring.keep_rate)
-    sees_key = block.scores.max(axis=-1, keepdims=True, initial=-jnp.inf) != -jnp.inf
-    output, residual = jnp.where(_by_query(sees_key), output, 0), _by_query(top + jnp.log(total))
+    softmax = block.softmax()
+    gain = _FLOAT16_GAIN if value.dtype == jnp.float16 and key.shape[-3] > _MOST_KEYS_WITHOUT_GAIN else 1
+    divisor = gain * scoring.keep_rate
+    output = scoring.product(_OVER_KEYS, block.where_kept(softmax.weights * gain), value, divisor == 1) / divisor
+    if scoring.may_hide_every_key:  # Weights of 0 would let NaN through from the values.
+        sees_key = block.scores.max(axis=-1, keepdims=True, initial=-jnp.inf) != -jnp.inf
+        output = jnp.where(_by_query(sees_key), output, 0)
 
     batch = scoring.batch(query, key, value)
-    results = [_ungrouped(output, batch).astype(query.dtype), _ungrouped(residual, batch)[..., 0]]
+    results = [_ungrouped(output, batch).astype(query.dtype), _ungrouped(_by_query(softmax.residual), batch)[..., 0]]
     return results[: 1 + return_residual]
 
 
@@ -158,40 +166,51 @@ def backward(
     d_output: jax.Array,
     d_residual: jax.Array | None = None,
     wanted: tuple[Gradient, ...],
+    has_all_keys: bool = True,
+    may_hold_scores: bool = False,
     **settings: Any,
 ) -> list[jax.Array]:
-    """The cotangents that are `wanted`, of query, key, value, bias and ALiBi's slopes."""
-    scoring = Scoring(**settings)
+    """The cotangents that are `wanted`, of query, key, value, bias and ALiBi's slopes.
+
+    Args:
+        has_all_keys: Otherwise the output and residual are over more keys, and the result is the share of these.
+        may_hold_scores: Unless they are too many, the scores are then found all at once, by the very steps of
+            `forward`. XLA takes those steps only once in a program that has both.
+    """
+    scoring, kv_heads = Scoring(**settings), key.shape[-2]
     d_residual = None if d_residual is None else d_residual[..., None]
     batch = scoring.batch(query, key, value, output, residual[..., None], d_output, d_residual)
-    arrays = _rows_that_count(
-        scoring, residual, key.shape[-2], query=query, output=output, d_output=d_output, d_residual=d_residual
-    )
+    scores = math.prod((*batch, *query.shape[-3:-1], key.shape[-3]))
+    is_at_once = may_hold_scores and has_all_keys and scores <= _MOST_SCORES_AT_ONCE
+    given = {"query": query, "output": output, "d_output": d_output, "d_residual": d_residual}
+    if is_at_once and not scoring.may_hide_every_key:  # With no use for the residual, `forward` need not find it.
+        arrays = {name: _grouped(x, kv_heads) for name, x in given.items() if x is not None}
+    else:
+        arrays = _rows_that_count(scoring, residual, kv_heads, **given)
     key, value = keep_live(key, scoring.key_lengths), keep_live(value, scoring.key_lengths)
     batches = {gradient.name: gradient.batch(batch) for gradient in wanted}
 
     def summed(d_scores: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-        """From `[..., k, g, t, s]` to `[..., N, t, s]`, and over the axes where `shape` has size 1."""
-        whole = jnp.broadcast_to(d_scores, (*batch, *d_scores.shape[-4:]))
-        whole = whole.reshape(*batch, query.shape[-2], *d_scores.shape[-2:])
+        """From `[..., k, t, u, s]` to `[..., N, t, s]`, and over the axes where `shape` has size 1."""
+        whole = jnp.broadcast_to(d_scores, (*batch, *d_scores.shape[-4:])).swapaxes(-3, -2)
+        whole = whole.reshape(*batch, query.shape[-2], *whole.shape[-2:])
         return whole.sum([axis for axis, size in enumerate(shape) if size == 1], keepdims=True)
 
     def step(rows: _Arrays, first_query: jax.Array | int) -> tuple[_Arrays, _Arrays]:
-        block = ScoreBlock(scoring, rows["query"], key, first_query)
-        weights = block.weights(_by_head(rows["residual"]))
-        row_term = (widen(rows["d_output"]) * widen(rows["output"])).sum(axis=-1, keepdims=True)
-        row_term -= rows.get("d_residual", 0)
+        scored = _grouped(keep_live(query, scoring.query_lengths), kv_heads) if is_at_once else rows["query"]
+        block = ScoreBlock(scoring, scored, key, first_query)
         d_weights = block.where_kept(scoring.product(QUERIES_BY_KEYS, rows["d_output"], value)) / scoring.keep_rate
-        d_scores = weights * (d_weights - _by_head(row_term))
-        d_products = block.through_cap(d_scores)
+        weights, d_scores = (_through_softmax if is_at_once else _through_saved_softmax)(block, rows, d_weights)
+        d_products, kept = block.through_cap(d_scores), block.where_kept(weights)
         joined = {"d_query": (scoring.scale * scoring.product(_OVER_KEYS, d_products, key)).astype(query.dtype)}
+        d_value = scoring.product(_OVER_QUERIES, kept, rows["d_output"], is_at_once and not scoring.dropout_rate)
         sums = {
             "d_key": scoring.scale * scoring.product(_OVER_QUERIES, d_products, rows["query"]),
-            "d_value": scoring.product(_OVER_QUERIES, block.where_kept(weights), rows["d_output"]) / scoring.keep_rate,
+            "d_value": d_value / scoring.keep_rate,
         }
         if "d_bias" in batches and (bias := scoring.bias) is not None:
             by_head = summed(block.where_seen(d_scores), (*batches["d_bias"], *bias.shape[-3:]))
-            d_bias = _by_query(by_head[..., None, :, :])  # Blocks are joined in the layout of the queries.
+            d_bias = by_head.swapaxes(-3, -2)[..., None, :]  # Blocks are joined in the layout of the queries.
             if bias.shape[-2] == 1:
                 sums["d_bias"] = d_bias
             else:
@@ -201,13 +220,29 @@ def backward(
             sums["d_alibi_slopes"] = summed(terms, (*batches["d_alibi_slopes"], query.shape[-2], 1, 1))[..., 0, 0]
         return joined, sums
 
-    found = _over_query_blocks(step, arrays)
+    found = _over_query_blocks(step, arrays, is_at_once)
     found["d_query"] = _ungrouped(found["d_query"], batch)
     for name in ("d_key", "d_value"):
         found[name] = jnp.broadcast_to(found[name], (*batch, *found[name].shape[-3:])).astype(query.dtype)
     if "d_bias" in batches and (bias := scoring.bias) is not None:
-        found["d_bias"] = _by_head(found["d_bias"])[..., 0, :, :].astype(bias.dtype)
+        found["d_bias"] = found["d_bias"][..., 0, :].swapaxes(-3, -2).astype(bias.dtype)
     return [found[gradient.name] for gradient in wanted]
+
+
+def _through_softmax(block: ScoreBlock, rows: _Arrays, d_weights: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The weights, and the cotangent of the scores. If that read the weights, XLA would give it two launches."""
+    terms, total, _ = softmax = block.softmax()
+    row_term = (terms * d_weights).sum(axis=-1, keepdims=True) / total
+    if "d_residual" in rows:
+        row_term -= _by_head(rows["d_residual"])
+    return softmax.weights, terms * ((d_weights - row_term) / total)
+
+
+def _through_saved_softmax(block: ScoreBlock, rows: _Arrays, d_weights: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The same, with each sum over the keys taken from the forward results, as a kernel takes it."""
+    weights = block.weights(_by_head(rows["residual"]))
+    row_term = (widen(rows["d_output"]) * widen(rows["output"])).sum(axis=-1, keepdims=True)
+    return weights, weights * (d_weights - _by_head(row_term - rows.get("d_residual", 0)))
 
 
 def _counts(residual: jax.Array, query_lengths: jax.Array | None) -> jax.Array:
@@ -223,13 +258,13 @@ def _rows_that_count(scoring: Scoring, residual: jax.Array, kv_heads: int, **arr
     return {name: _grouped(jnp.where(counts, x, 0), kv_heads) for name, x in arrays.items() if x is not None}
 
 
-def _over_query_blocks(step: Callable[[_Arrays, jax.Array | int], tuple[_Arrays, _Arrays]], rows: _Arrays) -> _Arrays:
+def _over_query_blocks(step: _Step, rows: _Arrays, is_at_once: bool = False) -> _Arrays:
     """Keeps memory linear by applying `step` to a block of queries at a time.
 
     It takes a block of `rows` and the index of its first query. Its first results are joined, and its second summed.
     """
     queries = rows["query"].shape[-4]
-    if queries <= _BLOCK_QUERIES:
+    if is_at_once or queries <= _BLOCK_QUERIES:
         joined, sums = step(rows, 0)
         return joined | sums
     # The blocks are whole, and the queries left over take a step of their own, which also starts the sums.

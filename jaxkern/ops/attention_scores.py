@@ -1,11 +1,12 @@
 """Attention's scores and weights in plain XLA: every mask and modifier, in the order in which they apply.
 
-Scores are `[..., k, g, t, s]`: `t` counts queries, `s` keys, `k` key heads and `g` the query heads that share one.
+Scores are `[..., k, t, u, s]`: `t` counts queries, `s` keys, `k` key heads and `u` the query heads that use one.
+`einsum` sums over axes in alphabetical order, so with these letters it transposes no scores.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -14,9 +15,10 @@ import numpy as np
 
 from jaxkern.ops.arrays import accumulator_type, with_rank
 from jaxkern.ops.attention_dropout import is_kept
+from jaxkern.ops.dots import summed_in
 from jaxkern.plan.problem import ATTENTION_RANKS
 
-QUERIES_BY_KEYS = "...tkgh,...skh->...kgts"
+QUERIES_BY_KEYS = "...tkuh,...skh->...ktus"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,29 +47,46 @@ class Scoring:
     def keep_rate(self) -> float:
         return 1 - self.dropout_rate
 
+    @property
+    def may_hide_every_key(self) -> bool:
+        """From some query, as far as can be told without the operands' values."""
+        operands = self.query_lengths, self.key_lengths, self.q_offsets, self.bias, self.mask, self.query_segments
+        return any(x is not None for x in (*operands, self.window)) or (self.is_causal and self.q_offset < 0)
+
     def batch(self, *tensors: jax.Array | None) -> tuple[int, ...]:
         """That of these operands and of `tensors`, which have three axes of their own."""
         own = ((getattr(self, name, None), rank) for name, rank in ATTENTION_RANKS.items())
         ranked = (*own, *((x, 3) for x in tensors))
         return np.broadcast_shapes(*(x.shape[: x.ndim - rank] for x, rank in ranked if x is not None))
 
-    def product(self, subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:
-        """Rounds `left` to the type of `right`, as a kernel does, and accumulates in float32 or wider."""
-        wide, left = accumulator_type(right.dtype), left.astype(right.dtype)
-        return jnp.einsum(subscripts, left, right, precision=self.precision, preferred_element_type=wide)
+    def product(self, subscripts: str, left: jax.Array, right: jax.Array, is_final: bool = False) -> jax.Array:
+        """Rounds `left` to the type of `right`, as a kernel does, and sums in float32 or wider.
+
+        Only a result that `is_final` is rounded in turn.
+        """
+        wide, multiply = accumulator_type(right.dtype), partial(jnp.einsum, subscripts, precision=self.precision)
+        return summed_in(wide, multiply, left.astype(right.dtype), right, right.dtype if is_final else wide)
 
 
 class Softmax(NamedTuple):
-    """The weights are `terms / total`, and the residual is `top + log(total)` wherever `top` is not `-inf`."""
+    """`terms` are the exponentials of the scores less `top`. `total` is their sum, or 1 for a query with none."""
 
     terms: jax.Array
     total: jax.Array
     top: jax.Array
 
+    @property
+    def weights(self) -> jax.Array:
+        return self.terms / self.total
+
+    @property
+    def residual(self) -> jax.Array:
+        return self.top + jnp.log(self.total)
+
 
 @dataclass(frozen=True)
 class ScoreBlock:
-    """The queries `[..., t, k, g, h]`, of which the first has the index `first_query`, against all of the keys."""
+    """The queries `[..., t, k, u, h]`, of which the first has the index `first_query`, against all of the keys."""
 
     scoring: Scoring
     query: jax.Array
@@ -97,8 +116,8 @@ class ScoreBlock:
             yield -self._cut(slopes[..., None, None]) * self.distances.astype(wide)
 
     def through_cap(self, change: jax.Array) -> jax.Array:
-        """Takes a tangent or a cotangent through the soft cap."""
-        return change if self.scoring.softcap is None else change * (1 - self._capped**2)
+        """Takes a tangent or a cotangent through the soft cap. A query that sees no key may hold NaN."""
+        return change if self.scoring.softcap is None else change * (1 - self.where_seen(self._capped) ** 2)
 
     def where_seen(self, array: jax.Array) -> jax.Array:
         return jnp.where(self.scores != -jnp.inf, array, 0)
@@ -111,18 +130,17 @@ class ScoreBlock:
         top = self.scores.max(axis=-1, keepdims=True, initial=-jnp.inf)
         sinks = None if self.scoring.sinks is None else self._cut(self.scoring.sinks[..., None, None])
         top = jax.lax.stop_gradient(top if sinks is None else jnp.maximum(top, sinks))
-        shift = jnp.where(top != -jnp.inf, top, 0)
+        shift = jnp.maximum(top, np.finfo(top.dtype).min)  # Finite, even for a query that sees no key.
         terms = jnp.exp(self.scores - shift)
         total = terms.sum(axis=-1, keepdims=True) + (0 if sinks is None else jnp.exp(sinks - shift))
-        return Softmax(terms, jnp.where(top != -jnp.inf, total, 1), top)
+        return Softmax(terms, jnp.where(total == 0, 1, total), top)
 
     def weights(self, residual: jax.Array) -> jax.Array:
-        """Before dropout, given the `[..., k, g, t, 1]` residual of the forward pass."""
+        """Before dropout, given the `[..., k, t, u, 1]` residual of the forward pass."""
         if self.scoring.bias is None and self.scoring.alibi_slopes is None:
             return jnp.exp(self.scores - residual)
         # These can shift a whole row so far, by -1e9 say, that its residual is too coarse to normalise it.
-        terms, total, _ = self.softmax()
-        return terms / total
+        return self.softmax().weights
 
     @cached_property
     def _products(self) -> jax.Array:
@@ -143,7 +161,8 @@ class ScoreBlock:
 
     @cached_property
     def _rows(self) -> jax.Array:
-        return with_rank(self.first_query + jnp.arange(self.query.shape[-4], dtype=jnp.int32)[:, None], self.query.ndim)
+        rows = self.first_query + jnp.arange(self.query.shape[-4], dtype=jnp.int32)
+        return with_rank(rows[:, None, None], self.query.ndim)
 
     @cached_property
     def _columns(self) -> jax.Array:
@@ -171,12 +190,12 @@ class ScoreBlock:
             yield self._cut(scoring.mask)
 
     def _cut(self, array: jax.Array) -> jax.Array:
-        """From `[..., N, T, S]` to this block's `[..., k, g, t, s]`. An axis of size 1 stays so."""
+        """From `[..., N, T, S]` to this block's `[..., k, t, u, s]`. An axis of size 1 stays so."""
         queries, kv_heads, group = self.query.shape[-4:-1]
         if array.shape[-2] not in (1, queries):
             array = jax.lax.dynamic_slice_in_dim(array, self.first_query, queries, axis=array.ndim - 2)
         heads = (1, 1) if array.shape[-3] == 1 else (kv_heads, group)
-        return array.reshape(*array.shape[:-3], *heads, *array.shape[-2:])
+        return array.reshape(*array.shape[:-3], *heads, *array.shape[-2:]).swapaxes(-3, -2)
 
 
 def _per_sequence(array: jax.Array) -> jax.Array:

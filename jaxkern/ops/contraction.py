@@ -16,8 +16,8 @@ import jax.numpy as jnp
 from jaxkern.dispatch.gemm import GEMM_RULES
 from jaxkern.ops.arguments import named_algorithm
 from jaxkern.ops.arrays import accumulator_type, is_narrow_float, sum_to
+from jaxkern.ops.dots import summed_in
 from jaxkern.ops.gemm_primitive import GEMM
-from jaxkern.ops.gemm_reference import widened_on_cpu
 from jaxkern.ops.layout import Signature
 from jaxkern.ops.options import Options
 from jaxkern.ops.primitive import Call, Keywords, Operation, Policy, Results, Tangents
@@ -80,13 +80,10 @@ def _reference(
     depth = [name for name in product.a if name not in product.out]
     contracting, paired = ((list(map(product.a.index, x)), list(map(product.b.index, x))) for x in (depth, batch))
     operands = a.reshape(product.shape(product.a)), b.reshape(product.shape(product.b))
-
-    def multiply(a: jax.Array, b: jax.Array) -> jax.Array:
-        return jax.lax.dot_general(a, b, (contracting, paired), precision, _summed_type(a.dtype, out_dtype))
-
-    total = widened_on_cpu(multiply, *operands)
+    multiply = functools.partial(jax.lax.dot_general, dimension_numbers=(contracting, paired), precision=precision)
+    total = summed_in(_summed_type(a.dtype, out_dtype), multiply, *operands, out_dtype)
     order = (*batch, *(name for name in (*product.a, *product.b) if name not in (*batch, *depth)))
-    return [product.reordered(total.astype(out_dtype), order, product.out, product.out_shape)]
+    return [product.reordered(total, order, product.out, product.out_shape)]
 
 
 def _summed_type(dtype: Any, out_dtype: Any) -> Any:

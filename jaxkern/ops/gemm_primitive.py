@@ -19,6 +19,7 @@ from jaxkern.dispatch.gemm import GEMM_RULES, RAGGED_DOT_RULES
 from jaxkern.ops import gemm_reference, ragged_reference
 from jaxkern.ops.arguments import named_algorithm, needs_full_precision
 from jaxkern.ops.arrays import accumulator_type
+from jaxkern.ops.dots import summed_in
 from jaxkern.ops.gemm_sharding import GEMM_SHARDING, ungated
 from jaxkern.ops.primitive import Keywords, Operation, Policy, Results
 from jaxkern.plan.problem import GEMM_OPERANDS, Array, GemmProblem
@@ -67,8 +68,9 @@ def _reference(*, a: jax.Array, b: jax.Array, folded_axes: int = 0, **keywords: 
         return gemm_reference.gemm(a=a, b=b, **keywords)
     wide, depths = accumulator_type(a.dtype, keywords["out_dtype"]), string.ascii_uppercase[: folded_axes + 1]
     subscripts = f"...{depths}m,...{depths}n->...mn"
-    multiply = functools.partial(jnp.einsum, subscripts, precision=keywords["precision"], preferred_element_type=wide)
-    total = jnp.expand_dims(gemm_reference.widened_on_cpu(multiply, a, b), range(-2 - folded_axes, -2))
+    multiply = functools.partial(jnp.einsum, subscripts, precision=keywords["precision"])
+    total = summed_in(wide, multiply, a, b, gemm_reference.type_before_epilogue(keywords, wide))
+    total = jnp.expand_dims(total, range(-2 - folded_axes, -2))
     return gemm_reference.epilogue(keywords, total)  # A gradient's own derivatives have a residual.
 
 

@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern.ops.arrays import accumulator_type, is_narrow_float, widen, with_rank
+from jaxkern.ops.arrays import accumulator_type, is_narrow_float, with_rank
 from jaxkern.ops.blocks import Arrays, Index, entry, over_blocks, split_arrays, unravel
+from jaxkern.ops.dots import summed_in
 from jaxkern.plan.arithmetic import ceil_div
 from jaxkern.runtime.rewrites import dequantize
 
@@ -55,34 +56,31 @@ def _unscaled_gemm(
     *,
     a: jax.Array,
     b: jax.Array,
-    gate: jax.Array | None = None,
     transpose_a: bool,
     transpose_b: bool,
     precision: Any,
     **keywords: Any,
 ) -> list[jax.Array]:
     wide, a = accumulator_type(a.dtype, b.dtype, keywords["out_dtype"]), a.mT if transpose_a else a
-    products = (matmul(a, x.mT if transpose_b else x, wide, precision) for x in (b, gate) if x is not None)
-    return epilogue(keywords, *products)
+    weights = (x.mT if transpose_b else x for x in (b, keywords.get("gate")) if x is not None)
+    return epilogue(keywords, *(matmul(a, x, wide, precision, type_before_epilogue(keywords, wide)) for x in weights))
 
 
-def matmul(a: jax.Array, b: jax.Array, wide: Any, precision: Any) -> jax.Array:
+def matmul(a: jax.Array, b: jax.Array, wide: Any, precision: Any, out_dtype: Any) -> jax.Array:
     """Sums in the type `wide`. An fp8 operand takes the type of the other, or else bf16, and loses nothing by it."""
     dtypes = {x.dtype for x in (a, b) if not is_narrow_float(x.dtype)} or {jnp.dtype(jnp.bfloat16)}
     dtype = accumulator_type(*dtypes) if len(dtypes) > 1 else dtypes.pop()
     summed = dtype if dtype == jnp.bool_ else wide  # A product of booleans is logical, not a count.
     if not jnp.issubdtype(dtype, jnp.floating) or not jnp.issubdtype(summed, jnp.floating):
         dtype = summed
-    multiply = functools.partial(jnp.matmul, precision=precision, preferred_element_type=summed)
-    return widened_on_cpu(multiply, a.astype(dtype), b.astype(dtype)).astype(wide)
+    multiply = functools.partial(jnp.matmul, precision=precision)
+    return summed_in(summed, multiply, a.astype(dtype), b.astype(dtype), out_dtype)
 
 
-def widened_on_cpu(multiply: Callable[[jax.Array, jax.Array], jax.Array], a: jax.Array, b: jax.Array) -> jax.Array:
-    """There XLA sums bf16 in float32 for only some orders of axes, which a neighbouring transpose can change."""
-    if a.dtype != jnp.bfloat16:
-        return multiply(a, b)
-    total: jax.Array = jax.lax.platform_dependent(a, b, cpu=lambda a, b: multiply(widen(a), widen(b)), default=multiply)
-    return total
+def type_before_epilogue(keywords: Mapping[str, Any], wide: Any) -> Any:
+    """With no epilogue to follow, a product is rounded straight away."""
+    is_bare = all(keywords.get(name) is None for name in ("bias", "activation", "gate", "residual"))
+    return keywords["out_dtype"] if is_bare else wide
 
 
 def epilogue(keywords: Mapping[str, Any], product: jax.Array, of_gate: jax.Array | None = None) -> list[jax.Array]:

@@ -213,6 +213,7 @@ class Operation(Transformable, Generic[P]):
             there is no rule.
         problem: Takes the same keywords, with each operand described as an `Array`.
         invariant_reference: Runs in place of `reference` under `batch_invariant`, unless the problem is empty.
+        fast_reference: Runs in place of `reference` otherwise, but is never differentiated.
         sharding: How it is divided over a mesh. Without one, a kernel's operands are gathered.
         fallback_cost: What it costs to run the reference on a GPU, if that deserves a warning.
         always_xla: Runs the reference whatever was asked of dispatch.
@@ -229,6 +230,7 @@ class Operation(Transformable, Generic[P]):
         problem: Callable[..., P],
         *,
         invariant_reference: Callable[..., Results],
+        fast_reference: Callable[..., Results] | None = None,
         sharding: Sharding | None = None,
         fallback_cost: str | None = None,
         always_xla: bool = False,
@@ -238,6 +240,7 @@ class Operation(Transformable, Generic[P]):
         self.sharding, self._rules, self._reference, self._problem = sharding, rules, reference, problem
         self._fallback_cost, self._always_xla = fallback_cost, always_xla
         self._invariant_reference, self._reference_is_a_loop = invariant_reference, reference_is_a_loop
+        self._fast_reference = fast_reference
         self._warned: set[str] = set()
 
         mlir.register_lowering(self._primitive, functools.partial(self._lower, None))
@@ -287,6 +290,11 @@ class Operation(Transformable, Generic[P]):
         reference = self._invariant_reference if is_invariant else self._reference
         return list(reference(**self._full_keywords(operands, call)))
 
+    def _run_in_xla(self, call: Call, *operands: jax.Array) -> Results:
+        if self._fast_reference is None or call.policy.options.batch_invariant:
+            return self.run_reference(call, *operands)
+        return self._fast_reference(**self._full_keywords(operands, call))
+
     def run_on_layout(self, call: Call, *operands: jax.Array) -> Results:
         """A call that has a layout, as a `shard_map` of one that has none."""
         assert call.policy.layout is not None
@@ -319,7 +327,7 @@ class Operation(Transformable, Generic[P]):
             return mlir.lower_fun(functools.partial(self._run_plan, decision.plan, target, call))(ctx, *operands)
         if decision.is_fallback and target.is_cuda and call.policy.implementation is None:
             self._warn_once(describe_reasons(decision.declined))
-        return mlir.lower_fun(functools.partial(self.run_reference, call))(ctx, *operands)
+        return mlir.lower_fun(functools.partial(self._run_in_xla, call))(ctx, *operands)
 
     def _warn_once(self, reasons: str) -> None:
         if self._fallback_cost and reasons not in self._warned:

@@ -78,7 +78,7 @@ def _along_k(edges: jax.Array, height: int, *, out_dtype: Any, **keywords: Any) 
             is_own = (offsets < size - tile * height)[:, None]
             rows = [start + tile * height + offsets]
             left, right = (jnp.where(is_own, entry(x, rows), jnp.zeros((), x.dtype)) for x in (a, b))
-            return total + gemm_reference.matmul(left.T, right, wide, keywords["precision"])
+            return total + gemm_reference.matmul(left.T, right, wide, keywords["precision"], wide)
 
         zeros = _varying_like(jnp.zeros((a.shape[1], b.shape[1]), wide), a)
         total: jax.Array = jax.lax.fori_loop(0, count_tiles(size, height), add_tile, zeros)

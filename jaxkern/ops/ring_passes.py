@@ -105,7 +105,7 @@ def _backward(ring: Ring, saved: Any, d_output: jax.Array) -> tuple[None, Querie
 
     def shares(queries: Queries, results: Keywords, keys: Keys, is_causal: bool) -> tuple[jax.Array, Results]:
         keywords = _keywords(ring, queries, keys, is_causal) | results
-        d_query, *d_keys = map(widen, BACKWARD(ring.policy, **keywords, wanted=_WANTED))
+        d_query, *d_keys = map(widen, BACKWARD(ring.policy, **keywords, wanted=_WANTED, has_all_keys=False))
         return d_query, d_keys
 
     def add_blocks(sums: tuple[jax.Array, Results], keys: Keys, blocks: Blocks) -> tuple[jax.Array, Results]:

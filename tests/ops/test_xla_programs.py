@@ -1,0 +1,68 @@
+"""What runs where dispatch chooses XLA: no more work than stock JAX's, and no less care than a kernel's."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxkern
+from jaxkern.ops import attention_reference
+from tests.checks import both_passes, check_attention, check_both_passes, lower_for_cuda, spec
+from tests.masks.inputs import every_option
+from tests.oracle import attention_operands
+
+
+def lowered_for_h100(function, *arguments):
+    with jaxkern.options(target="h100"):
+        return lower_for_cuda(functools.partial(function, implementation="xla"), *arguments)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16], ids=["bf16", "fp16"])
+def test_a_product_with_no_epilogue_has_no_float32_result(dtype):
+    def product(a, b, **options):
+        return jaxkern.dot_general(a, b, (((1,), (2,)), ((0,), (0,))), **options)
+
+    def has_float32(function, *extras):
+        return "xf32>" in lowered_for_h100(function, *[spec(2, 8, 8, dtype=dtype)] * 2, *extras)
+
+    assert not has_float32(jaxkern.gemm)
+    assert not has_float32(product)
+    assert has_float32(lambda a, b, bias, **options: jaxkern.gemm(a, b, bias=bias, **options), spec(8, dtype=dtype))
+
+
+def test_the_two_passes_of_attention_share_their_scores():
+    query, key = spec(2, 300, 4, 8, dtype=jnp.float32), spec(2, 24, 2, 8, dtype=jnp.float32)
+    step = jax.jit(functools.partial(both_passes, is_causal=True, implementation="xla"))
+    with jax.default_device(jax.devices("cpu")[0]):
+        program = step.lower(query, key, key, query, None).compile().as_text()
+    assert len(re.findall(r" dot\(", program)) == 6
+
+
+@pytest.mark.parametrize(("keys", "is_in_blocks"), [(2**13, False), (2**13 + 1, True)])
+def test_the_backward_pass_holds_at_most_a_gigabyte_of_scores(keys, is_in_blocks):
+    query, key = spec(2, 2**13, 2, 8), spec(2, keys, 1, 8)
+    assert ("stablehlo.while" in lowered_for_h100(both_passes, query, key, key, query, None)) == is_in_blocks
+
+
+def test_the_backward_pass_in_blocks_takes_every_option(monkeypatch):
+    monkeypatch.setattr(attention_reference, "_MOST_SCORES_AT_ONCE", 0)
+    operands = attention_operands(523, 41, heads=4, kv_heads=2, head_size=8)  # No other test has lowered this shape.
+    check_both_passes("xla", *operands, **every_option(2, 4, 523, 41, jnp.bfloat16) | {"q_offset": -490})
+
+
+def test_float16_loses_nothing_to_the_small_weights_of_many_keys():
+    """Each weight is 65.5 times the smallest float16, so rounding it as it stands would be 0.7% off."""
+    query, key, value = (np.ones((1, length, 1, 8), np.float16) for length in (1, 256_000, 256_000))
+    output = check_attention("xla", query, key, value, return_residual=False)
+    np.testing.assert_allclose(output, 1, rtol=2**-10)
+
+
+def test_nan_in_a_query_that_sees_no_key_does_not_pass_the_soft_cap():
+    query, key, value = attention_operands(5, 7, np.float32, head_size=8)
+    query[:, :2] = np.nan
+    attend = functools.partial(jaxkern.attention, is_causal=True, q_offset=-2, softcap=3.0, implementation="xla")
+    gradients = jax.jit(jax.grad(lambda *operands: attend(*operands).sum(), (0, 1, 2)))(query, key, value)
+    assert all(np.isfinite(x).all() and np.any(x) for x in gradients)
