@@ -62,6 +62,14 @@ def partitioned_devices(ctx: Any) -> int:
     return context.num_devices if can_call_back and isinstance(context, sharding_impls.ShardingContext) else 1
 
 
+def is_undivided(ctx: Any) -> bool:
+    """Whether what is being lowered is surely one device's own work. An exported program may yet be divided."""
+    context = ctx.module_context.axis_context
+    if isinstance(context, sharding_impls.SPMDAxisContext):
+        return set(context.mesh.axis_names) <= set(context.manual_axes)
+    return getattr(context, "num_devices", 1) == 1 and not ctx.module_context.lowering_parameters.for_export
+
+
 def with_stand_in_devices(ctx: Any) -> Any:
     """`custom_partitioning` wants devices at lowering, but only counts them.
 

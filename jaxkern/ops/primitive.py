@@ -22,6 +22,7 @@ from jaxkern.ops import jax_internals
 from jaxkern.ops.arguments import check_shape
 from jaxkern.ops.arrays import padded_shape
 from jaxkern.ops.auto_mesh import partitioned
+from jaxkern.ops.dots import on_one_gpu
 from jaxkern.ops.layout import Layout
 from jaxkern.ops.options import Options, current_options
 from jaxkern.ops.sharding import Bind, ShardedCall, Sharding
@@ -327,7 +328,8 @@ class Operation(Transformable, Generic[P]):
             return mlir.lower_fun(functools.partial(self._run_plan, decision.plan, target, call))(ctx, *operands)
         if decision.is_fallback and target.is_cuda and call.policy.implementation is None:
             self._warn_once(describe_reasons(decision.declined))
-        return mlir.lower_fun(functools.partial(self._run_in_xla, call))(ctx, *operands)
+        with on_one_gpu(target.is_cuda and jax_internals.is_undivided(ctx)):
+            return mlir.lower_fun(functools.partial(self._run_in_xla, call))(ctx, *operands)
 
     def _warn_once(self, reasons: str) -> None:
         if self._fallback_cost and reasons not in self._warned:

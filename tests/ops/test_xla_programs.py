@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jaxkern
 from jaxkern.ops import attention_reference
@@ -31,6 +32,20 @@ def test_a_product_with_no_epilogue_has_no_float32_result(dtype):
     assert not has_float32(jaxkern.gemm)
     assert not has_float32(product)
     assert has_float32(lambda a, b, bias, **options: jaxkern.gemm(a, b, bias=bias, **options), spec(8, dtype=dtype))
+
+
+def test_a_product_that_xla_may_divide_stays_in_float32_until_its_parts_are_added():
+    mesh = Mesh(jax.devices("cpu")[:2], ["depth"])
+    whole = jax.ShapeDtypeStruct((8, 8), jnp.bfloat16, sharding=NamedSharding(mesh, PartitionSpec("depth")))
+
+    def on_each_shard(a, b, **options):
+        product = functools.partial(jaxkern.gemm, transpose_a=True, **options)
+        return jax.shard_map(product, mesh=mesh, in_specs=PartitionSpec("depth"), out_specs=PartitionSpec("depth"))(
+            a, b
+        )
+
+    assert "xf32>" in lowered_for_h100(functools.partial(jaxkern.gemm, transpose_a=True), whole, whole)
+    assert "xf32>" not in lowered_for_h100(on_each_shard, whole, whole)
 
 
 def test_the_two_passes_of_attention_share_their_scores():
