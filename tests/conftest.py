@@ -42,9 +42,13 @@ def pytest_configure(config):
     jax.config.update("jax_numpy_rank_promotion", "raise")
     jax.config.update("jax_num_cpu_devices", 8)
 
+    if hasattr(config, "workerinput"):
+        return
     if config.getoption("stress"):
         config.option.maxschedchunk = 1  # xdist then keeps to the order of the tests.
-    elif not hasattr(config, "workerinput"):
+        # Tuning a fusion takes time, and copies of its operands, which may be huge.
+        os.environ["XLA_FLAGS"] = f"--xla_gpu_autotune_level=0 {os.environ.get('XLA_FLAGS', '')}"
+    else:
         config.pluginmanager.register(GpuRecorder(ROOT))
 
 

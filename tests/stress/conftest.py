@@ -45,7 +45,7 @@ def pytest_runtest_makereport(item):
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_teardown(item):
     """After a fault in a kernel, every later call of the process fails. xdist replaces a worker that exits."""
-    if item.stash[HAS_FAILED] and item.get_closest_marker("gpu") and not _device_works():
+    if item.stash[HAS_FAILED] and item.get_closest_marker("stress") and not _device_works():
         if hasattr(item.config, "workerinput"):
             os._exit(1)
         item.session.shouldstop = "the CUDA context is lost"

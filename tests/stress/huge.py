@@ -196,8 +196,8 @@ def long_sequence(limit):
     """No early query is sampled: its few keys give large values, whose tolerance would cover the others' errors."""
     length = limit // 8192
     spans = (length // 2 - 2, length // 2 + 2), (length - 131, length - 129), (length - 4, length)
-    key = Noise((length, 1, 32))
-    operands = {"query": Noise((length, 1, 32), spans, 2), "key": key, "value": key}
+    key = Noise((length, 1, 64))
+    operands = {"query": Noise((length, 1, 64), spans, 2), "key": key, "value": key}
     return _attention(operands, spans, {"is_causal": True}, {"mask": np.arange(length) <= _rows(spans)[:, None]})
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -104,11 +105,16 @@ def _element_type(draw):
 def _forward(draw, m, n, k):
     dtype, precision = _element_type(draw)
     arrays = _operands(draw, m, n, k, dtype) | _addends(draw, n, draw.pick((m, n), (m, n), (n,), (m, 1)), dtype)
-    return product_case(arrays, draw.dispatch, **_layout(draw), **_epilogue(draw), **precision)
+    layout, epilogue = _layout(draw), _epilogue(draw)
+    case = product_case(arrays, draw.dispatch, **layout, **epilogue, **precision)
+    if "gate" in arrays:
+        return case
+    return replace(case, verify=lambda results: oracle.assert_gemm_close(results["result"], **arrays, **epilogue))
 
 
 def dense(draw):
-    return _forward(draw, draw.row(40, 1100), draw.row(8, 1100), draw.row(8, 1100))
+    fewest = draw.pick(40, 130, 400, 900)
+    return _forward(draw, draw.row(fewest, 2000), draw.row(fewest, 2000), draw.row(fewest // 4, 1600))
 
 
 def waves(draw):
@@ -131,7 +137,7 @@ def batched(draw):
     """Operands broadcast along any of the batch axes, and may be vectors."""
     batch = draw.pick((draw.between(2, 400),), (draw.between(2, 20), draw.between(2, 20)), (2, 3, 2))
     edge = math.isqrt(800_000 // math.prod(batch))
-    m, n, k = (draw.row(8, edge) for _ in range(3))
+    m, n, k = (draw.row(max(8, edge // 5), edge) for _ in range(3))
 
     def some_axes():
         return tuple(draw.pick(size, size, 1) for size in batch[draw.pick(0, 0, 0, 1) :])
@@ -148,7 +154,8 @@ def batched(draw):
 
 
 def fp8(draw):
-    m, n, k = draw.size(2, 900), draw.row(16, 900, 16), draw.row(32, 1600, 16)
+    fewest = draw.pick(2, 130, 600)
+    m, n, k = draw.size(fewest, 1600), draw.row(max(16, fewest), 1600, 16), draw.row(32, 1600, 16)
     arrays = _scaled_operands(draw, m, n, k) | _addends(draw, n, (m, n), jnp.bfloat16)
     layout = {"transpose_b": True} if draw.chance(0.7) else _layout(draw)
     return product_case(arrays, draw.dispatch, **layout, **_epilogue(draw))
@@ -161,7 +168,7 @@ def _training(draw, m, n, dtype, out_dtype=None):
 
 
 def dense_gradients(draw):
-    m, n, k = (draw.row(16, 700) for _ in range(3))
+    m, n, k = draw.row(16, 700), draw.row(16, 700), draw.row(48, 700)
     arrays = _operands(draw, m, n, k, draw.dtype) | _addends(draw, n, (m, n), draw.dtype)
     epilogue = _epilogue(draw, SMOOTH, [jnp.float32])
     training = _training(draw, m, n, draw.dtype, epilogue.get("out_dtype"))
@@ -209,7 +216,7 @@ def contraction(draw):
         return outer | {letters[1]: draw.row(fewest, high // math.prod(outer.values()))}
 
     batch = {letter: draw.between(2, 4) for letter in "bc"[: draw.pick(0, 0, 1, 2)]}
-    rows, columns, depth = (axes(letters, 8, 500 // 2 ** len(batch)) for letters in ("lm", "hn", "jk"))
+    rows, columns, depth = (axes(letters, 32, 900 // 2 ** len(batch)) for letters in ("lm", "hn", "jk"))
     sizes = batch | rows | columns | depth
 
     def order(free):
