@@ -2,13 +2,13 @@
 
 from jaxkern import flax as flax  # Not in `__all__`, so that `import *` does not hide the real Flax.
 from jaxkern.ops.attention import attention
+from jaxkern.ops.checkpointing import saveable
 from jaxkern.ops.dot_general import dot_general
 from jaxkern.ops.explain import explain
 from jaxkern.ops.gemm import gemm
 from jaxkern.ops.merge import merge_attention
 from jaxkern.ops.options import options
 from jaxkern.ops.paged import Paged
-from jaxkern.ops.primitive import saveable
 from jaxkern.ops.quantize import quantize
 from jaxkern.ops.ragged_dot import ragged_dot
 from jaxkern.ops.ring import ring_attention

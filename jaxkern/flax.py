@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxkern.ops.arguments import as_array, as_flag
-from jaxkern.ops.arrays import with_rank
+from jaxkern.ops.arrays import broadcasts_to, with_rank
 from jaxkern.ops.attention_batches import batched_attention
 
 __all__ = ["attention_fn"]
@@ -149,8 +149,7 @@ def _last_kept_key(mask: jax.Array, query_shape: tuple[int, ...], keys: int) -> 
     """For each sequence. In decode mode the layer does not pass its cache's index, but has put it into the mask."""
     *batch, queries, heads, _ = query_shape
     scores = (*batch, heads, queries, keys)
-    sizes = zip(reversed(mask.shape), reversed(scores), strict=False)
-    if mask.ndim > len(scores) or any(own not in (1, full) for own, full in sizes):
+    if not broadcasts_to(mask.shape, scores):
         raise ValueError(f"mask must broadcast to [..., N, T, S] = {scores}, got shape {mask.shape}")
     mask = with_rank(mask, len(scores))
     positions = with_rank(jnp.arange(keys, dtype=jnp.int32), mask.ndim)

@@ -14,6 +14,7 @@ from typing import Any
 
 from jaxkern.compile import disk_cache, nvrtc, triton_compiler
 from jaxkern.kernels.sources import translation_unit
+from jaxkern.plan import tensor_memory
 from jaxkern.plan.launch import Kernel, Launch
 
 _logger = logging.getLogger("jaxkern.compile")
@@ -21,7 +22,6 @@ _logger = logging.getLogger("jaxkern.compile")
 # On a hit in NVRTC's own cache the log is missing, and spills would go unseen.
 _FLAGS = ("--std=c++17", "--device-as-default-execution-space", "--ptxas-options=-v", "--no-cache")
 _HARMLESS_SPILL_BYTES = 64
-_TENSOR_MEMORY_COLUMNS = 512
 _ENTRY_FORMAT = 2  # Releases share a cache, and must not read entries that they cannot parse.
 
 
@@ -83,10 +83,10 @@ def compile_launch(launch: Launch) -> Launch:
             f"{triton_compiler.identity()} gave it {resources['shared_bytes']}, and a CTA on this {launch.kernel.arch} "
             f'GPU has {options.shared_limit}. Use implementation="xla" for this call, or another release of Triton.'
         )
-    if resources["tmem_columns"] > _TENSOR_MEMORY_COLUMNS:  # The kernel would fault, and take the context with it.
+    if resources["tmem_columns"] > tensor_memory.COLUMNS:  # The kernel would fault, and take the context with it.
         raise ValueError(
             f"{triton_compiler.identity()} gave {launch.kernel.name} {resources['tmem_columns']} columns of tensor "
-            f'memory, and an SM has {_TENSOR_MEMORY_COLUMNS}. Use implementation="xla" for this call, or another '
+            f'memory, and an SM has {tensor_memory.COLUMNS}. Use implementation="xla" for this call, or another '
             "release of Triton."
         )
     parameters = triton_compiler.parameters(launch, resources)

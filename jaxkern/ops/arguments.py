@@ -60,6 +60,10 @@ def saturated(array: Any) -> Any:
     return array.astype(np.int32)
 
 
+def is_static_integer(value: Any) -> bool:
+    return isinstance(value, int | np.integer) and not isinstance(value, bool)
+
+
 def as_flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be a static bool, got {value!r}")
@@ -74,6 +78,15 @@ def as_numeric_dtype(name: str, value: Any) -> np.dtype[Any]:
     except TypeError:
         pass
     raise TypeError(f"{name} must be a numeric dtype, got {value!r}")
+
+
+def as_dtype_among(name: str, dtype: Any, allowed: tuple[str, ...]) -> np.dtype[Any]:
+    try:
+        if dtype is not None and jnp.dtype(dtype).name in allowed:
+            return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
+    except TypeError:
+        pass
+    raise TypeError(f"{name} must be one of {', '.join(allowed)}, got {getattr(dtype, '__name__', dtype)}")
 
 
 def as_preferred_type(value: Any) -> np.dtype[Any] | None:

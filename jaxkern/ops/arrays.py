@@ -23,8 +23,18 @@ def widen(array: jax.Array) -> jax.Array:
     return array.astype(accumulator_type(array.dtype))
 
 
+def times(array: jax.Array, factor: jax.Array | float) -> jax.Array:
+    """Multiplies in float32 or wider, and rounds once."""
+    return (widen(array) * jnp.asarray(factor, accumulator_type(array.dtype))).astype(array.dtype)
+
+
 def padded_shape(shape: tuple[int, ...], rank: int) -> tuple[int, ...]:
     return (1,) * (rank - len(shape)) + shape
+
+
+def broadcasts_to(shape: tuple[int, ...], full: tuple[int, ...]) -> bool:
+    sizes = zip(reversed(shape), reversed(full), strict=False)
+    return len(shape) <= len(full) and all(own in (1, size) for own, size in sizes)
 
 
 def with_rank(array: jax.Array, rank: int) -> jax.Array:

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxkern.ops import attention_arguments as arguments
 from jaxkern.ops.arguments import Integers, as_array, as_flag, as_precision, check_implementation, saturated
-from jaxkern.ops.arrays import accumulator_type, with_rank
+from jaxkern.ops.arrays import accumulator_type, times, with_rank
 from jaxkern.ops.attention_dropout import make_seeds
 from jaxkern.ops.attention_primitive import ATTENTION
 from jaxkern.ops.attention_reference import keep_live
@@ -128,8 +128,8 @@ def attention(
         query_seq_lengths: `[B]` integers, clamped to `[0, T]`. Later queries see no key.
         key_value_seq_lengths: `[B]` integers, clamped to `[0, S]`. Later keys are not seen.
         local_window_size: `(left, right)` keeps the keys `p - left <= j <= p + right`. One integer stands for both.
-        implementation: "cuda" or "xla" runs or raises, for the gradients too. By default, dispatch chooses. Forward
-            mode and higher derivatives use XLA under any name, a block of queries at a time.
+        implementation: "cuda", "triton" or "xla" runs or raises, for the gradients too. By default, dispatch chooses.
+            Forward mode and higher derivatives use XLA under any name, a block of queries at a time.
         return_residual: Also returns the log of the softmax's denominator, sink included, `[B, T, N]` in float32. It is
             differentiable, and dropout does not change it.
         q_offset: The key position of the first query: an integer, an integer array (`[]` or `[B]`), or "end", which
@@ -289,9 +289,8 @@ def _attention(
             q_offset, operands["q_offsets"] = 0, distance
     if extras.factor is not None:
         # The factor's gradient is a sum over all queries, which their padding must not reach.
-        wide = accumulator_type(query.dtype)
         live = query if "query_starts" in operands else keep_live(query, operands.get("query_lengths"))
-        query = (live.astype(wide) * jnp.asarray(extras.factor, wide)).astype(query.dtype)
+        query = times(live, extras.factor)
     value_size = value.shape[-1]
     if policy.implementation != "xla":
         query, key, value = map(with_aligned_heads, (query, key, value))

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern.ops.arguments import Integers, as_array, as_indices, as_integers
-from jaxkern.ops.arrays import padded_shape
+from jaxkern.ops.arguments import Integers, as_array, as_indices, as_integers, is_static_integer
+from jaxkern.ops.arrays import broadcasts_to, padded_shape
 from jaxkern.plan.problem import MAX_AXIS
 
 # Kernels multiply by the scale and by the soft cap in float32, after taking the maximum of the scores.
@@ -59,7 +59,7 @@ def query_bound(bound: Any, is_packed: bool) -> int:
     """`max_query_length`, as a number."""
     if bound is None:
         return MAX_AXIS
-    if not _is_integer(bound):
+    if not is_static_integer(bound):
         raise TypeError(f"max_query_length must be a static integer, since kernels are planned for it, got {bound!r}")
     if not is_packed:
         raise ValueError(f"max_query_length must be None without query_starts, whose lengths it bounds, got {bound}")
@@ -105,7 +105,7 @@ def split_offset(q_offset: Any, batch: tuple[int, ...]) -> tuple[int | Literal["
         if q_offset != "end":
             raise ValueError(f"q_offset must be an integer, an integer array or 'end', got {q_offset!r}")
         return "end", None
-    if _is_integer(q_offset):
+    if is_static_integer(q_offset):
         return min(max(int(q_offset), -(2**31)), 2**31 - 1), None
     return 0, as_per_sequence("q_offset", q_offset, batch, allow_scalar=True)
 
@@ -114,7 +114,7 @@ def as_window(size: Any) -> tuple[int, int] | None:
     if size is None:
         return None
     sides = size if isinstance(size, tuple | list) else (size, size)
-    if len(sides) != 2 or not all(map(_is_integer, sides)):
+    if len(sides) != 2 or not all(map(is_static_integer, sides)):
         raise TypeError(f"local_window_size must be a static integer or a pair (left, right) of them, got {size!r}")
     if min(sides) < 0:
         raise ValueError(f"local_window_size must not be negative, got {size!r}")
@@ -188,12 +188,8 @@ def as_dropout(rate: Any, key: Any) -> tuple[float, Integers | None]:
     return number, key if number else None
 
 
-def _is_integer(value: Any) -> bool:
-    return isinstance(value, int | np.integer) and not isinstance(value, bool)
-
-
 def _as_number(name: str, value: Any) -> float:
-    if not (_is_integer(value) or isinstance(value, float | np.floating)):
+    if not (is_static_integer(value) or isinstance(value, float | np.floating)):
         raise TypeError(f"{name} must be a Python number, since kernels are planned for it, got {value!r}")
     return float(value)
 
@@ -207,7 +203,7 @@ def _as_floats(name: str, value: Any) -> jax.Array:
 
 def _check_broadcast(name: str, shape: tuple[int, ...], scores: tuple[int, ...]) -> None:
     full = padded_shape(scores, 4)
-    if len(shape) > 4 or any(own not in (1, size) for own, size in zip(padded_shape(shape, 4), full, strict=True)):
+    if not broadcasts_to(shape, full):
         raise ValueError(f"{name} must broadcast to [B, N, T, S] = {full}, got shape {shape}")
 
 

@@ -16,11 +16,12 @@ import jax.numpy as jnp
 from jaxkern.dispatch.attention import ATTENTION_BACKWARD_RULES, ATTENTION_RULES
 from jaxkern.dispatch.rules import Rules
 from jaxkern.ops import attention_reference, attention_serving
+from jaxkern.ops.aliases import Keywords, Results, Tangents
 from jaxkern.ops.arguments import named_algorithm, needs_full_precision
 from jaxkern.ops.arrays import padded_shape, sum_to
 from jaxkern.ops.attention_reference import Gradient
 from jaxkern.ops.attention_sharding import ATTENTION_SHARDING
-from jaxkern.ops.primitive import Keywords, Operation, Policy, Results, Tangents
+from jaxkern.ops.primitive import Operation, Policy
 from jaxkern.plan.problem import ATTENTION_RANKS, Array, AttentionBackwardProblem, AttentionProblem
 
 _SAVED_RANKS = ATTENTION_RANKS | {"output": 3, "residual": 2}

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 
+from jaxkern.ops.aliases import Arrays
 from jaxkern.ops.arrays import widen, with_rank
 from jaxkern.ops.attention_scores import QUERIES_BY_KEYS, ScoreBlock, Scoring
 from jaxkern.plan.arithmetic import ceil_div
@@ -25,8 +26,7 @@ _MOST_KEYS_WITHOUT_GAIN, _FLOAT16_GAIN = 2**12, 2**15
 _OVER_KEYS = "...ktus,...skh->...tkuh"
 _OVER_QUERIES = "...ktus,...tkuh->...skh"
 
-_Arrays: TypeAlias = dict[str, jax.Array]
-_Step: TypeAlias = Callable[[_Arrays, jax.Array | int], tuple[_Arrays, _Arrays]]
+_Step: TypeAlias = Callable[[Arrays, jax.Array | int], tuple[Arrays, Arrays]]
 
 
 class Gradient(NamedTuple):
@@ -120,7 +120,7 @@ def tangent(
     key, value = keep_live(key, scoring.key_lengths), keep_live(value, scoring.key_lengths)
     d_key, d_value = (x if x is None else keep_live(x, scoring.key_lengths) for x in (d_key, d_value))
 
-    def step(rows: _Arrays, first_query: jax.Array | int) -> tuple[_Arrays, _Arrays]:
+    def step(rows: Arrays, first_query: jax.Array | int) -> tuple[Arrays, Arrays]:
         block = ScoreBlock(scoring, rows["query"], key, first_query)
         weights = block.weights(_by_head(rows["residual"]))
         d_output, d_residual = jnp.zeros_like(widen(rows["output"])), jnp.zeros_like(rows["residual"])
@@ -196,7 +196,7 @@ def backward(
         whole = whole.reshape(*batch, query.shape[-2], *whole.shape[-2:])
         return whole.sum([axis for axis, size in enumerate(shape) if size == 1], keepdims=True)
 
-    def step(rows: _Arrays, first_query: jax.Array | int) -> tuple[_Arrays, _Arrays]:
+    def step(rows: Arrays, first_query: jax.Array | int) -> tuple[Arrays, Arrays]:
         scored = _grouped(keep_live(query, scoring.query_lengths), kv_heads) if is_at_once else rows["query"]
         block = ScoreBlock(scoring, scored, key, first_query)
         d_weights = block.where_kept(scoring.product(QUERIES_BY_KEYS, rows["d_output"], value)) / scoring.keep_rate
@@ -229,7 +229,7 @@ def backward(
     return [found[gradient.name] for gradient in wanted]
 
 
-def _through_softmax(block: ScoreBlock, rows: _Arrays, d_weights: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _through_softmax(block: ScoreBlock, rows: Arrays, d_weights: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The weights, and the cotangent of the scores. If that read the weights, XLA would give it two launches."""
     terms, total, _ = softmax = block.softmax()
     row_term = (terms * d_weights).sum(axis=-1, keepdims=True) / total
@@ -238,7 +238,7 @@ def _through_softmax(block: ScoreBlock, rows: _Arrays, d_weights: jax.Array) -> 
     return softmax.weights, terms * ((d_weights - row_term) / total)
 
 
-def _through_saved_softmax(block: ScoreBlock, rows: _Arrays, d_weights: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _through_saved_softmax(block: ScoreBlock, rows: Arrays, d_weights: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The same, with each sum over the keys taken from the forward results, as a kernel takes it."""
     weights = block.weights(_by_head(rows["residual"]))
     row_term = (widen(rows["d_output"]) * widen(rows["output"])).sum(axis=-1, keepdims=True)
@@ -251,14 +251,14 @@ def _counts(residual: jax.Array, query_lengths: jax.Array | None) -> jax.Array:
     return has_terms if query_lengths is None else has_terms & _is_live(has_terms, query_lengths)
 
 
-def _rows_that_count(scoring: Scoring, residual: jax.Array, kv_heads: int, **arrays: jax.Array | None) -> _Arrays:
+def _rows_that_count(scoring: Scoring, residual: jax.Array, kv_heads: int, **arrays: jax.Array | None) -> Arrays:
     """These arrays and the residual, grouped, with zeros for each query that has no derivatives."""
     counts = _counts(residual, scoring.query_lengths)
     arrays["residual"] = residual[..., None]
     return {name: _grouped(jnp.where(counts, x, 0), kv_heads) for name, x in arrays.items() if x is not None}
 
 
-def _over_query_blocks(step: _Step, rows: _Arrays, is_at_once: bool = False) -> _Arrays:
+def _over_query_blocks(step: _Step, rows: Arrays, is_at_once: bool = False) -> Arrays:
     """Keeps memory linear by applying `step` to a block of queries at a time.
 
     It takes a block of `rows` and the index of its first query. Its first results are joined, and its second summed.
@@ -282,7 +282,7 @@ def _over_query_blocks(step: _Step, rows: _Arrays, is_at_once: bool = False) -> 
         rest = jnp.moveaxis(stacked, 0, -5).reshape(*first.shape[:-4], queries - start, *first.shape[-3:])
         return jnp.concatenate([first, rest], axis=-4)
 
-    def advance(sums: _Arrays, inputs: tuple[_Arrays, jax.Array]) -> tuple[_Arrays, _Arrays]:
+    def advance(sums: Arrays, inputs: tuple[Arrays, jax.Array]) -> tuple[Arrays, Arrays]:
         joined, terms = step(*inputs)
         return jax.tree.map(jnp.add, sums, terms), joined
 

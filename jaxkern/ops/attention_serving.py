@@ -12,9 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkern.ops import attention_reference
+from jaxkern.ops.aliases import Arrays
 from jaxkern.ops.arrays import accumulator_type
 from jaxkern.ops.attention_reference import Gradient
-from jaxkern.ops.blocks import Arrays, Index, entry, over_blocks, split_arrays
+from jaxkern.ops.blocks import Index, entry, over_blocks, split_arrays
 from jaxkern.plan.arithmetic import ceil_div
 from jaxkern.plan.problem import ATTENTION_RANKS
 

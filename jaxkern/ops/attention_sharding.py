@@ -11,9 +11,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxkern.ops.aliases import Keywords, Results
 from jaxkern.ops.arrays import widen, with_rank
 from jaxkern.ops.layout import Signature
-from jaxkern.ops.sharding import Bind, Keywords, Results, Shard, Sharding
+from jaxkern.ops.sharding import Bind, Shard, Sharding
 
 _PRIMAL_AXES: dict[str, Sequence[str]] = {
     "query": ("queries", "heads", "head_size"),

@@ -18,8 +18,9 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 from jaxkern.ops import jax_internals
+from jaxkern.ops.aliases import Results
 from jaxkern.ops.layout import Name, NamedAxes
-from jaxkern.ops.sharding import Results, ShardedCall
+from jaxkern.ops.sharding import ShardedCall
 
 
 def partitioned(call: ShardedCall, devices: int, identity: str) -> Callable[..., Results]:

@@ -11,7 +11,8 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 
-Arrays: TypeAlias = dict[str, jax.Array]
+from jaxkern.ops.aliases import Arrays
+
 Index: TypeAlias = Sequence[jax.Array]
 
 

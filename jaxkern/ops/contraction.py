@@ -14,13 +14,14 @@ import jax
 import jax.numpy as jnp
 
 from jaxkern.dispatch.gemm import GEMM_RULES
+from jaxkern.ops.aliases import Keywords, Results, Tangents
 from jaxkern.ops.arguments import named_algorithm
 from jaxkern.ops.arrays import accumulator_type, is_narrow_float, sum_to
 from jaxkern.ops.dots import summed_in
 from jaxkern.ops.gemm_primitive import GEMM
 from jaxkern.ops.layout import Signature
 from jaxkern.ops.options import Options
-from jaxkern.ops.primitive import Call, Keywords, Operation, Policy, Results, Tangents
+from jaxkern.ops.primitive import Call, Operation, Policy
 from jaxkern.ops.sharding import Epilogue, Sharding
 from jaxkern.plan.contraction import Arrangement, Axes, Matrices, arrange
 from jaxkern.plan.plan import Plan

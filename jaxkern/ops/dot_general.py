@@ -11,12 +11,13 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxkern.ops.aliases import Results
 from jaxkern.ops.arguments import as_array, as_precision, as_preferred_type, check_implementation
 from jaxkern.ops.arrays import is_narrow_float
 from jaxkern.ops.contraction import Subscripts, contract, contraction
 from jaxkern.ops.gemm_arguments import bind_product, check_quantization, dot_type
 from jaxkern.ops.layout import Name
-from jaxkern.ops.primitive import Policy, Results
+from jaxkern.ops.primitive import Policy
 from jaxkern.ops.staging import inlined, on_mesh
 
 _Pair: TypeAlias = tuple[tuple[int, ...], tuple[int, ...]]

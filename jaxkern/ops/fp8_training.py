@@ -20,13 +20,14 @@ from typing import Any, NamedTuple, NoReturn
 import jax
 import jax.numpy as jnp
 
+from jaxkern.ops.aliases import Keywords, Results, Tangents
 from jaxkern.ops.arrays import with_rank
-from jaxkern.ops.gemm_derivatives import Factor, epilogue_jvp, product_plus, summed_product, total
+from jaxkern.ops.gemm_derivatives import Factor, epilogue_jvp, product_plus, summed_product, tangent_sum
 from jaxkern.ops.gemm_primitive import GROUPS, RANKS, batch_of, product
 from jaxkern.ops.gemm_sharding import NO_ACTIVATION
 from jaxkern.ops.groups import count_tiles, group_edges, group_of
 from jaxkern.ops.layout import Name
-from jaxkern.ops.primitive import Composite, Keywords, Policy, Results, Tangents
+from jaxkern.ops.primitive import Composite, Policy
 from jaxkern.ops.quantize import quantize_copies
 from jaxkern.ops.scaled import Scaled
 from jaxkern.plan.quantize import SPAN_ROWS
@@ -149,7 +150,7 @@ def _product_jvp(policy: Policy, keywords: Keywords, tangents: Mapping[str, jax.
             results = bind(**operands, weights=varied, rows=math.prod(rows.shape))
             changes = dict(zip(varied, map(rows.unmerged, results), strict=True))
         terms = {"b": [changes.get("b"), tangents.get("bias")], "gate": [changes.get("gate")]}
-        return [total(terms[name], preactivations[0]) for name in weights]
+        return [tangent_sum(terms[name], preactivations[0]) for name in weights]
 
     return epilogue_jvp(policy, forward, tangents, of_preactivations)
 

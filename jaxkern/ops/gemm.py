@@ -11,9 +11,10 @@ import numpy as np
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxkern.ops.aliases import Arrays
 from jaxkern.ops.arguments import as_array, as_flag, as_numeric_dtype, as_precision, check_implementation
-from jaxkern.ops.arrays import accumulator_type, with_rank
-from jaxkern.ops.gemm_arguments import Function, Operands, activated, as_factors, bind_product, split_activation
+from jaxkern.ops.arrays import accumulator_type, broadcasts_to, with_rank
+from jaxkern.ops.gemm_arguments import Function, activated, as_factors, bind_product, split_activation
 from jaxkern.ops.gemm_primitive import GEMM
 from jaxkern.ops.primitive import Policy
 from jaxkern.ops.scaled import Scaled
@@ -72,8 +73,7 @@ def gemm(
             raise ValueError(f"bias must have shape [n] = {columns or (1,)}, got {bias.shape}")
     if residual is not None:
         residual = _as_addend("residual", residual, wide)
-        sizes = zip(reversed(residual.shape), reversed(shape), strict=False)
-        if residual.ndim > len(shape) or any(own not in (1, full) for own, full in sizes):
+        if not broadcasts_to(residual.shape, shape):
             raise ValueError(f"residual must broadcast to the result's shape {shape}, got {residual.shape}")
 
     multiply = functools.partial(
@@ -99,7 +99,7 @@ def gemm(
 
 @inlined
 def _gemm(
-    operands: Operands,
+    operands: Arrays,
     *,
     shape: tuple[int, ...],
     blocks: tuple[tuple[str, tuple[int, int]], ...],
@@ -146,7 +146,7 @@ def _swapped(keywords: dict[str, Any]) -> dict[str, Any]:
     return {names.get(name, name): value for name, value in keywords.items()}
 
 
-def _result_specs(operands: Operands, *, transpose_a: bool, transpose_b: bool, **_: Any) -> list[PartitionSpec]:
+def _result_specs(operands: Arrays, *, transpose_a: bool, transpose_b: bool, **_: Any) -> list[PartitionSpec]:
     """Each axis of the result is sharded like the axis that it comes from."""
     a_axes, b_axes = mesh_axes(operands["a"]), mesh_axes(operands["b"])
     rows, *_depths, columns = _matrix_axes(a_axes, b_axes, transpose_a, transpose_b)
@@ -156,7 +156,7 @@ def _result_specs(operands: Operands, *, transpose_a: bool, transpose_b: bool, *
 
 
 @on_mesh(_result_specs, GEMM)
-def _product(operands: Operands, *, policy: Policy, **settings: Any) -> list[jax.Array]:
+def _product(operands: Arrays, *, policy: Policy, **settings: Any) -> list[jax.Array]:
     return list(bind_product(policy, operands, **settings))
 
 

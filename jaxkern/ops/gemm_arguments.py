@@ -7,17 +7,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxkern.ops.aliases import Arrays, Results
 from jaxkern.ops.arguments import as_array
 from jaxkern.ops.arrays import accumulator_type, is_narrow_float
 from jaxkern.ops.fp8_training import fp8_product
 from jaxkern.ops.gemm_primitive import product
 from jaxkern.ops.gemm_reference import ACTIVATIONS
-from jaxkern.ops.primitive import Policy, Results
+from jaxkern.ops.primitive import Policy
 from jaxkern.ops.scaled import Scaled, split_scaled
 from jaxkern.plan.problem import FP8_TYPES
 
 Function: TypeAlias = Callable[[jax.Array], jax.Array]
-Operands: TypeAlias = dict[str, jax.Array]
 
 _QUANTIZED_TYPES = ("bfloat16", "float16", "float32")
 
@@ -28,7 +28,7 @@ class Factors(NamedTuple):
     `dtype` is the promoted type of those that were not fp8, or else bf16. They are multiplied as `product_dtype`.
     """
 
-    operands: Operands
+    operands: Arrays
     blocks: tuple[tuple[str, tuple[int, int]], ...]
     dtype: np.dtype[Any]
     product_dtype: np.dtype[Any]
@@ -125,7 +125,7 @@ def split_activation(
     raise error(f"activation must be None, a function or one of {tuple(ACTIVATIONS)}, got {activation!r}")
 
 
-def activated(function: Function, multiply: Callable[[Operands], jax.Array], operands: Operands) -> jax.Array:
+def activated(function: Function, multiply: Callable[[Arrays], jax.Array], operands: Arrays) -> jax.Array:
     """Applies an activation that kernels cannot. A gate's product then takes a launch of its own."""
     without_gate = {name: x for name, x in operands.items() if not name.startswith("gate")}
     of_gate = {name.replace("gate", "b"): x for name, x in operands.items() if name.startswith("gate")}
@@ -139,7 +139,7 @@ def activated(function: Function, multiply: Callable[[Operands], jax.Array], ope
     return result.astype(wide) * affine.astype(wide)
 
 
-def bind_product(policy: Policy, operands: Operands, dtype: Any, quantization: str | None, **settings: Any) -> Results:
+def bind_product(policy: Policy, operands: Arrays, dtype: Any, quantization: str | None, **settings: Any) -> Results:
     """Operands that are not fp8, and are not to become so, are converted to `dtype`."""
     factors = {name: x for name, x in operands.items() if name in ("a", "b", "gate") and not is_narrow_float(x.dtype)}
     settings["return_preactivation"] = False

@@ -13,11 +13,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxkern.ops.aliases import Keywords, Results, Tangents
 from jaxkern.ops.arrays import accumulator_type, is_narrow_float, padded_shape, spread, sum_to, widen
 from jaxkern.ops.gemm_primitive import GROUPS, PRODUCTS, RANKS, batch_of, product
 from jaxkern.ops.gemm_reference import ACTIVATIONS, count_results
 from jaxkern.ops.gemm_sharding import NO_ACTIVATION, ungated
-from jaxkern.ops.primitive import Keywords, Policy, Results, Tangents
+from jaxkern.ops.primitive import Policy
 from jaxkern.plan.problem import MAX_AXIS
 from jaxkern.runtime.rewrites import dequantize
 
@@ -51,10 +52,10 @@ def epilogue_jvp(
     d_result, d_saved = None, of_preactivations(inner, saved or [result]) if inner else []
     if inner:
         d_result = d_saved[0] if is_affine else _activation_tangent(keywords["activation"], saved, d_saved)
-    return [result, *saved][:count], [total([d_result, tangents.get("residual")], result), *d_saved][:count]
+    return [result, *saved][:count], [tangent_sum([d_result, tangents.get("residual")], result), *d_saved][:count]
 
 
-def total(terms: Tangents, like: jax.Array) -> jax.Array | None:
+def tangent_sum(terms: Tangents, like: jax.Array) -> jax.Array | None:
     present = [spread(x, like.shape, like.dtype) for x in terms if x is not None]
     return functools.reduce(jnp.add, present) if present else None
 
@@ -84,7 +85,7 @@ def _affine_tangent(
         if tangents.get(name) is not None:
             term = NO_ACTIVATION | {name: tangents[name], "bias": bias}
             bias, earlier = None, product_plus(policy, keywords | term, earlier)
-    return total([bias, earlier], result)
+    return tangent_sum([bias, earlier], result)
 
 
 def product_plus(policy: Policy, keywords: Keywords, addend: jax.Array | None) -> jax.Array:

@@ -17,11 +17,12 @@ import numpy as np
 
 from jaxkern.dispatch.gemm import GEMM_RULES, RAGGED_DOT_RULES
 from jaxkern.ops import gemm_reference, ragged_reference
+from jaxkern.ops.aliases import Keywords, Results
 from jaxkern.ops.arguments import named_algorithm, needs_full_precision
 from jaxkern.ops.arrays import accumulator_type
 from jaxkern.ops.dots import summed_in
 from jaxkern.ops.gemm_sharding import GEMM_SHARDING, ungated
-from jaxkern.ops.primitive import Keywords, Operation, Policy, Results
+from jaxkern.ops.primitive import Operation, Policy
 from jaxkern.plan.problem import GEMM_OPERANDS, Array, GemmProblem
 
 GROUPS = ("group_sizes", "first_row")

@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxkern.ops.aliases import Arrays
 from jaxkern.ops.arrays import accumulator_type, is_narrow_float, with_rank
-from jaxkern.ops.blocks import Arrays, Index, entry, over_blocks, split_arrays, unravel
+from jaxkern.ops.blocks import Index, entry, over_blocks, split_arrays, unravel
 from jaxkern.ops.dots import summed_in
 from jaxkern.plan.arithmetic import ceil_div
 from jaxkern.runtime.rewrites import dequantize

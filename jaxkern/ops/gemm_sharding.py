@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxkern.ops import gemm_reference
+from jaxkern.ops.aliases import Keywords, Results
 from jaxkern.ops.arrays import accumulator_type
-from jaxkern.ops.groups import between, group_edges
+from jaxkern.ops.groups import group_edges, groups_between
 from jaxkern.ops.layout import Signature
-from jaxkern.ops.sharding import Bind, Epilogue, Keywords, Results, Shard, Sharding
+from jaxkern.ops.sharding import Bind, Epilogue, Shard, Sharding
 
 NO_ACTIVATION: Keywords = {"activation": None, "return_preactivation": False}
 
@@ -96,7 +97,7 @@ def _own_groups(shard: Shard, keywords: Keywords) -> Keywords:
     if of_rows:
         count = rows // shard.layout.shards(of_rows)
         edges = jnp.clip(edges - jax.lax.axis_index(of_rows) * count, 0, count)
-    return between(edges)
+    return groups_between(edges)
 
 
 def _bare_products(keywords: Keywords) -> list[Keywords]:

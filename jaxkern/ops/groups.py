@@ -14,7 +14,7 @@ def group_edges(group_sizes: jax.Array, first_row: jax.Array | None, rows: int) 
     return jax.lax.cummax(jnp.minimum(sums, rows), len(batch)).astype(jnp.int32)
 
 
-def between(edges: jax.Array) -> dict[str, jax.Array]:
+def groups_between(edges: jax.Array) -> dict[str, jax.Array]:
     """The operands of a product whose groups have these edges."""
     return {"group_sizes": jnp.diff(edges), "first_row": edges[..., 0]}
 

@@ -19,6 +19,7 @@ from jax.interpreters import ad, batching, mlir
 from jaxkern.compile.compiler import compile_launch
 from jaxkern.dispatch.rules import Decision, P, Request, Rules, describe_reasons
 from jaxkern.ops import jax_internals
+from jaxkern.ops.aliases import Keywords, Results, Tangents
 from jaxkern.ops.arguments import check_shape
 from jaxkern.ops.arrays import padded_shape
 from jaxkern.ops.auto_mesh import partitioned
@@ -74,9 +75,6 @@ class Call:
 
 
 # Rules get the operands and settings as keywords. Zero tangents and cotangents are absent, or `None`.
-Keywords: TypeAlias = dict[str, Any]
-Results: TypeAlias = Sequence[jax.Array]
-Tangents: TypeAlias = Sequence[jax.Array | None]
 JvpRule: TypeAlias = Callable[[Policy, Keywords, Mapping[str, jax.Array]], tuple[Results, Tangents]]
 TransposeRule: TypeAlias = Callable[[Policy, Keywords, Mapping[str, Any], Tangents], Mapping[str, jax.Array]]
 PruneRule: TypeAlias = Callable[[Keywords, Sequence[bool]], tuple[Keywords, Sequence[bool]]]
@@ -351,18 +349,3 @@ class Operation(Transformable, Generic[P]):
 
 def _unless_zero(tangent: Any) -> jax.Array | None:
     return None if isinstance(tangent, ad.Zero) or jax.typeof(tangent).dtype == jax.dtypes.float0 else tangent
-
-
-RING_RESULTS = "ring_attention"  # Their checkpoint name.
-_OTHER_RESULTS = jax.checkpoint_policies.save_from_both_policies(
-    jax.checkpoint_policies.dots_saveable, jax.checkpoint_policies.save_only_these_names(RING_RESULTS)
-)
-
-
-def saveable(primitive: Any, *args: Any, **params: Any) -> bool:
-    """A policy for `jax.checkpoint`: `dots_saveable`, which also saves the results of jaxkern's operations.
-
-    Those include what their gradients need, so the backward pass runs no forward kernel again.
-    """
-    is_ours = primitive in Operation.by_primitive or primitive in Composite.by_primitive
-    return is_ours or _OTHER_RESULTS(primitive, *args, **params)

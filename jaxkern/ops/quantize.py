@@ -11,11 +11,12 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxkern.dispatch.quantize import QUANTIZE_RULES
 from jaxkern.ops import quantize_reference
-from jaxkern.ops.arguments import as_array
-from jaxkern.ops.primitive import Keywords, Operation, Policy
+from jaxkern.ops.aliases import Keywords
+from jaxkern.ops.arguments import as_array, as_dtype_among
+from jaxkern.ops.primitive import Operation, Policy
 from jaxkern.ops.quantize_groups import group_spans
 from jaxkern.ops.quantize_sharding import QUANTIZE_SHARDING, result_specs
-from jaxkern.ops.scaled import Scaled, as_block, as_dtype
+from jaxkern.ops.scaled import Scaled, as_block
 from jaxkern.ops.staging import staged
 from jaxkern.plan.problem import FP8_TYPES
 from jaxkern.plan.quantize import SCALE_TYPES, SPAN_ROWS, Block, QuantizeProblem, most_spans
@@ -44,7 +45,8 @@ def quantize(
         raise TypeError(f"x must be of a floating type, got {x.dtype}")
     if x.ndim < 2:
         raise ValueError(f"x must have at least 2 axes, got shape {x.shape}")
-    dtype, scale_dtype = as_dtype("dtype", dtype, FP8_TYPES), as_dtype("scale_dtype", scale_dtype, SCALE_TYPES)
+    dtype = as_dtype_among("dtype", dtype, FP8_TYPES)
+    scale_dtype = as_dtype_among("scale_dtype", scale_dtype, SCALE_TYPES)
     scaled = quantize_copies(Policy(None), x, as_block(block), dtype=dtype, scale_dtype=scale_dtype).plain
     assert scaled is not None
     return scaled

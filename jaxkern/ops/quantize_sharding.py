@@ -11,8 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
+from jaxkern.ops.aliases import Keywords, Results
 from jaxkern.ops.layout import MeshAxes, Signature
-from jaxkern.ops.sharding import Bind, Keywords, Results, Shard, Sharding
+from jaxkern.ops.sharding import Bind, Shard, Sharding
 from jaxkern.ops.staging import mesh_axes
 from jaxkern.plan.quantize import block_sizes
 

@@ -9,12 +9,12 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxkern.ops.aliases import Arrays, Results
 from jaxkern.ops.arguments import as_indices, as_precision, as_preferred_type, check_implementation, saturated
 from jaxkern.ops.arrays import accumulator_type
 from jaxkern.ops.gemm_arguments import (
     Factors,
     Function,
-    Operands,
     activated,
     as_factors,
     bind_product,
@@ -22,8 +22,8 @@ from jaxkern.ops.gemm_arguments import (
     split_activation,
 )
 from jaxkern.ops.gemm_primitive import PRODUCTS
-from jaxkern.ops.groups import between, group_edges
-from jaxkern.ops.primitive import Policy, Results
+from jaxkern.ops.groups import group_edges, groups_between
+from jaxkern.ops.primitive import Policy
 from jaxkern.ops.scaled import Scaled
 from jaxkern.ops.staging import first_uses, inlined, mesh_axes, on_mesh, staged
 
@@ -130,7 +130,7 @@ def _types(factors: Factors, precision: Any, preferred: Any, out_sharding: Any) 
 
 @inlined
 def _ragged_dot(
-    operands: Operands,
+    operands: Arrays,
     group_sizes: Any,
     group_offset: Any,
     *,
@@ -164,11 +164,11 @@ def _ragged_dot(
 
 @on_mesh(lambda *_, spec, **__: [spec], PRODUCTS["m"])
 def _product(
-    operands: Operands, group_sizes: Any, group_offset: Any, *, spec: PartitionSpec, policy: Policy, **settings: Any
+    operands: Arrays, group_sizes: Any, group_offset: Any, *, spec: PartitionSpec, policy: Policy, **settings: Any
 ) -> Results:
     groups = {"group_sizes": saturated(group_sizes)}
     if group_offset is not None:
-        groups = between(_own_edges(group_sizes, group_offset, operands["b"].shape[0], operands["a"].shape[0]))
+        groups = groups_between(_own_edges(group_sizes, group_offset, operands["b"].shape[0], operands["a"].shape[0]))
     return list(bind_product(policy, operands | groups, **settings))
 
 

@@ -12,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkern.ops import gemm_reference, jax_internals
+from jaxkern.ops.aliases import Arrays
 from jaxkern.ops.arrays import accumulator_type
-from jaxkern.ops.blocks import Arrays, Index, entry, over_blocks, split_arrays
+from jaxkern.ops.blocks import Index, entry, over_blocks, split_arrays
 from jaxkern.ops.gemm_reference import INVARIANT_ROWS, WEIGHTS, count_results, without_scales
 from jaxkern.ops.groups import count_tiles, group_edges, group_of
 from jaxkern.plan.arithmetic import ceil_div

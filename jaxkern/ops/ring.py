@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from jaxkern.ops import attention_arguments as arguments
 from jaxkern.ops import jax_internals
 from jaxkern.ops.arguments import as_array, as_flag, as_precision, check_implementation
-from jaxkern.ops.arrays import accumulator_type, with_rank
+from jaxkern.ops.arrays import times, with_rank
 from jaxkern.ops.attention import attention, with_aligned_heads
 from jaxkern.ops.attention_segments import Words, split_ids
 from jaxkern.ops.primitive import Policy
@@ -46,7 +46,7 @@ def ring_attention(
         segment_ids: This device's `[B, T]` integers, or a pair `([B, T], [B, S])`. Equal ids see each other, on
             whichever devices they are.
         softcap: A positive Python number. A scaled score `s` becomes `softcap * tanh(s / softcap)`.
-        implementation: "cuda" or "xla" runs or raises, for the gradients too. By default, dispatch chooses.
+        implementation: "cuda", "triton" or "xla" runs or raises, for the gradients too. By default, dispatch chooses.
 
     Returns:
         This device's `[B, T, N, Hv]`. A query that sees no key gives zeros.
@@ -96,8 +96,7 @@ def _ring_attention(
 ) -> jax.Array:
     shape = (*query.shape[:-1], value.shape[-1])
     if factor is not None:
-        wide = accumulator_type(query.dtype)
-        query = (query.astype(wide) * jnp.asarray(factor, wide)).astype(query.dtype)
+        query = times(query, factor)
     if ring.policy.implementation != "xla":
         query, key, value = map(with_aligned_heads, (query, key, value))
     query_ids, key_ids = ([with_rank(jnp.asarray(pair[side]), 2) for pair in words] for side in (0, 1))

@@ -15,12 +15,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
+from jaxkern.ops.aliases import Keywords, Results
 from jaxkern.ops.arrays import widen
 from jaxkern.ops.attention_primitive import ATTENTION, BACKWARD
 from jaxkern.ops.attention_reference import Gradient
 from jaxkern.ops.attention_segments import narrow_ids
+from jaxkern.ops.checkpointing import RING_RESULTS
 from jaxkern.ops.merge import merge_attention
-from jaxkern.ops.primitive import RING_RESULTS, Keywords, Policy, Results
+from jaxkern.ops.primitive import Policy
 
 Tree = TypeVar("Tree")
 Index: TypeAlias = jax.Array | int

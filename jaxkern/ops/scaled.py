@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
-from jaxkern.ops.arguments import as_array
+from jaxkern.ops.arguments import as_array, as_dtype_among, is_static_integer
 from jaxkern.ops.staging import mesh_axes, staged
 from jaxkern.plan.arithmetic import ceil_div
 from jaxkern.plan.problem import FP8_TYPES
@@ -46,7 +46,7 @@ class Scaled:
         """Returns the array that this stands for. The products are taken in float32 or wider, and rounded once."""
         values, scales, block = split_scaled("Scaled", self)
         floats = ("float32", "bfloat16", "float16", "float64")
-        return _dequantized(values, scales, block=block, dtype=as_dtype("dtype", dtype, floats))
+        return _dequantized(values, scales, block=block, dtype=as_dtype_among("dtype", dtype, floats))
 
 
 jax.export.register_pytree_node_serialization(
@@ -59,7 +59,7 @@ jax.export.register_pytree_node_serialization(
 
 def as_block(block: Any) -> Block:
     def is_edge(edge: Any) -> bool:
-        return edge is None or (isinstance(edge, int | np.integer) and not isinstance(edge, bool))
+        return edge is None or is_static_integer(edge)
 
     if not (isinstance(block, tuple | list) and len(block) == 2 and all(map(is_edge, block))):
         raise TypeError(f"block must be a pair of static integers or None, got {block!r}")
@@ -67,15 +67,6 @@ def as_block(block: Any) -> Block:
         raise ValueError(f"block must have positive sizes, got {block!r}")
     rows, columns = (None if edge is None else int(edge) for edge in block)
     return rows, columns
-
-
-def as_dtype(name: str, dtype: Any, allowed: tuple[str, ...]) -> np.dtype[Any]:
-    try:
-        if dtype is not None and jnp.dtype(dtype).name in allowed:
-            return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
-    except TypeError:
-        pass
-    raise TypeError(f"{name} must be one of {', '.join(allowed)}, got {getattr(dtype, '__name__', dtype)}")
 
 
 def split_scaled(name: str, scaled: Scaled) -> _Parts:

@@ -14,9 +14,9 @@ import jax.numpy as jnp
 from jax.interpreters import mlir
 
 from jaxkern.ops import jax_internals
+from jaxkern.ops.aliases import Keywords, Results
 from jaxkern.ops.auto_mesh import partitioned
 from jaxkern.ops.primitive import Call, Operation
-from jaxkern.ops.sharding import Keywords, Results
 from jaxkern.plan.target import Target
 
 

@@ -13,11 +13,10 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
+from jaxkern.ops.aliases import Keywords, Results
 from jaxkern.ops.arrays import widen
 from jaxkern.ops.layout import Layout, MeshAxes, NamedAxes, Signature, Splits, choose_layout, full_sizes
 
-Keywords: TypeAlias = dict[str, Any]
-Results: TypeAlias = Sequence[jax.Array]
 Bind: TypeAlias = Callable[[Keywords], Results]
 
 

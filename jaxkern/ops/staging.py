@@ -23,9 +23,9 @@ class Decorator(Protocol):
     def __call__(self, body: Callable[Arguments, Result], /) -> Callable[Arguments, Result]: ...
 
 
-def staged(result_specs: Callable[..., Any], operation: Operation[Any] | None = None) -> Decorator:
+def staged(result_specs: Callable[..., Any]) -> Decorator:
     """`inlined` and `on_mesh` together."""
-    return lambda body: inlined(on_mesh(result_specs, operation)(body))
+    return lambda body: inlined(on_mesh(result_specs)(body))
 
 
 def inlined(body: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

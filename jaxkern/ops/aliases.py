@@ -1,0 +1,11 @@
+"""The types in which operations pass their operands and results around."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import jax
+
+Arrays: TypeAlias = dict[str, jax.Array]  # Operands by their names.
+Keywords: TypeAlias = dict[str, Any]  # Those and the static settings.
+Results: TypeAlias = Sequence[jax.Array]
+Tangents: TypeAlias = Sequence[jax.Array | None]  # `None` stands for zeros.
