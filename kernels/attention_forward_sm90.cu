@@ -74,6 +74,8 @@ DEVICE void produce(const TensorMap& q, Source k, Source v, const ScoreArrays& a
 
 class Consumer {
   using Softmax = OnlineSoftmax<Plan>;
+  template <bool FIRST>
+  static constexpr bool SPECULATES = Plan::speculates && !FIRST;  // A tile's first block sets the shifts.
 
  public:
   DEVICE Consumer(u32 warp, const ScoreArrays& arrays)
@@ -93,7 +95,6 @@ class Consumer {
       NO_UNROLL for (; !block_.is_last(); accumulate = true) {
         block_.advance();
         step<false>(accumulate);
-        softmax_.rescale(sums_);
       }
       const Rows finished = rows_;
       const Softmax::Row totals[2] = {softmax_.total(0), softmax_.total(1)};
@@ -127,9 +128,14 @@ class Consumer {
     turn_.pass();
     weigh_scores<FIRST, 1>();
     // The assembler moves the wait for P V above the softmax, unless a branch such as this idle poll stands between.
-    if (Plan::softmax_under_values) values_.wait_full();
+    if (Plan::softmax_under_values && !SPECULATES<FIRST>) values_.wait_full();
     finish_sums();  // Until here P V is reading the old weights.
-    weights_.assign(scores_);
+    if constexpr (SPECULATES<FIRST>) {
+      softmax_.speculate(scores_, weights_, sums_);
+    } else {
+      weights_.assign(scores_);
+      if (!FIRST) softmax_.rescale(sums_);
+    }
   }
 
   DEVICE void start_scores() {
@@ -152,8 +158,10 @@ class Consumer {
     addends.apply(scores_);
     bias_.close();
     masks::apply(scores_, at, arrays_);
-    softmax_.update<FIRST>(scores_);
-    dropout.apply(scores_);
+    if constexpr (!SPECULATES<FIRST>) {
+      softmax_.update<FIRST>(scores_);
+      dropout.apply(scores_);
+    }
     wgmma::pin(scores_);
   }
 

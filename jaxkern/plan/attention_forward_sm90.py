@@ -35,6 +35,7 @@ from jaxkern.plan.problem import AttentionProblem
 from jaxkern.plan.target import Target
 
 _MAX_LIVE_VALUES = {1: 196, 2: 196, 3: 128}  # By the number of consumer warpgroups.
+_MAX_SPECULATING = {2: 164, 3: 128}  # Beside bounds that only the device knows.
 _NOMINAL_PROMPT = 2048
 _L2_BYTES_PER_CYCLE = 4000
 _PAGED_KEYS_STEP = 32  # A warp gathers so many rows at a time.
@@ -43,6 +44,19 @@ _PAGED_KEYS_STEP = 32  # A warp gathers so many rows at a time.
 def _live_values(tiling: Tiling) -> int:
     """A thread's registers for the output, the scores and the rounded weights."""
     return mma_size(tiling.problem.value_size) // 2 + tiling.columns // 2 + tiling.columns // 4
+
+
+def _speculates(tiling: Tiling) -> bool:
+    """Whether blocks are weighed without finding their maxima, which has to wait for the warpgroup's own P V.
+
+    A lone warpgroup would leave the tensor cores idle meanwhile. A bias or ALiBi may raise the maxima in every block.
+    """
+    problem = tiling.problem
+    is_modified = problem.bias or problem.alibi_slopes or problem.dropout_seeds
+    if tiling.consumers == 1 or problem.value_size > 128 or is_modified:
+        return False
+    is_static = not (any(problem.sequence_arrays) or problem.is_summarised or problem.is_paged)
+    return is_static or _live_values(tiling) + reserved_registers(problem) <= _MAX_SPECULATING[tiling.consumers]
 
 
 def candidate_tilings(problem: AttentionProblem) -> Iterator[Tiling]:
@@ -134,6 +148,7 @@ def plan_forward(tiling: Tiling, target: Target, short: ShortSchedule | None = N
         returns_residual=problem.return_residual,
         # Worth 5% where P V is long. At smaller heads, freeing V early and mixing the rounding into the softmax wins.
         softmax_under_values=problem.value_size > 128,
+        speculates=_speculates(tiling),
     )
     widths = (tiling.columns, mma_size(problem.value_size))
     name = kernel_name("forward", problem, tiling.rows, tiling.columns)

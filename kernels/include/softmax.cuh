@@ -31,6 +31,9 @@ class OnlineSoftmax {
   // A row's shift follows its maximum only when that has grown by more than this. Weights then stay under 2^8, which
   // float16 holds, and most blocks leave the output unscaled.
   static constexpr float SLACK = 8 / Exp::LOG2_PER_SHIFT;
+  // Without the maximum, a thread's sum of one block's weights is what is bounded.
+  static constexpr float MOST_WEIGHT = is_same<typename Plan::Element, float16> ? 0x1p15f : 0x1p24f;
+  using Weights = Packed<typename Plan::Element, Plan::block_columns>;
 
  public:
   struct alignas(8) Row {
@@ -92,10 +95,45 @@ class OnlineSoftmax {
     UNROLL for (int half = 0; half < 2; ++half) output.for_each(half, [&](float& x, int) { x *= correction_[half]; });
   }
 
+  // `update`, `rescale` and the rounding in one, on the bet that the shifts will do as they are. That saves looking for
+  // the maxima. A row that loses shows it in its sum, and the block is then weighed again.
+  template <int COLUMNS>
+  DEVICE void speculate(Scores& scores, Weights& weights, Fragment<COLUMNS>& output) {
+    float sums[2];
+    weigh(scores, weights, sums);
+    const auto has_lost = [&](int half) {
+      return sums[half] > (rows_[half].shift == minus_infinity() ? 0 : MOST_WEIGHT);
+    };
+    if (__any_sync(ALL_LANES, has_lost(0) || has_lost(1))) {
+      UNROLL for (int half = 0; half < 2; ++half) {
+        Row& row = rows_[half];
+        const bool moves = any_in_row(has_lost(half));  // The others must keep the bits that they would have alone.
+        const float top = row_maximum(scores, half) * Exp::SHIFT_PER_SCORE, correction = moves ? row.factor_to(top) : 1;
+        row = {moves ? top : row.shift, row.sum * correction};
+        output.for_each(half, [&](float& x, int) { x *= correction; });
+      }
+      weigh(scores, weights, sums);
+    }
+    UNROLL for (int half = 0; half < 2; ++half) rows_[half].sum += sums[half];
+  }
+
   // Each of a row's four threads sums its own columns until the end.
   DEVICE Row total(int half) const { return {rows_[half].shift, sum_over_row(rows_[half].sum)}; }
 
  private:
+  // In a row that has no shift yet, a masked score weighs nothing and any other overflows.
+  DEVICE void weigh(Scores& scores, Weights& weights, float (&sums)[2]) const {
+    constexpr float LOWEST = -0x1.fffffep127f;
+    UNROLL for (int pair = 0; pair < Scores::PAIRS; ++pair) {
+      UNROLL for (int half = 0; half < 2; ++half) {
+        const float shift = fmaxf(rows_[half].shift, LOWEST);
+        const float2 score = scores.pair_at(half, pair), x = {Exp::weight(score.x, shift), Exp::weight(score.y, shift)};
+        sums[half] = pair == 0 ? x.x + x.y : sums[half] + x.x + x.y;
+        weights.set(half, pair, x);
+      }
+    }
+  }
+
   static DEVICE float row_maximum(Scores& scores, int half) {
     float even = scores.at(half, 0, 0), odd = scores.at(half, 0, 1);
     UNROLL for (int pair = 1; pair < Scores::PAIRS; ++pair) {

@@ -35,6 +35,7 @@ DEVICE float sum_over_row(float x) {
   x += __shfl_xor_sync(ALL_LANES, x, 1);
   return x + __shfl_xor_sync(ALL_LANES, x, 2);
 }
+DEVICE bool any_in_row(bool x) { return __ballot_sync(ALL_LANES, x) >> lane_index() / 4 * 4 & 0xf; }
 
 // A Fragment rounded to T, in the same order. With 16 bits, that is also the order of an A operand in registers.
 template <class T, int COLUMNS>
