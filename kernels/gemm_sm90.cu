@@ -173,12 +173,12 @@ DEVICE void consume(Output::Arrays arrays, ScaleArrays scales, u32 warp) {
   for (Tile tile; tiles.next(tile); skip_tile()) {
     const Origin at = {tile.result_matrix(), tile.row + first_row + warp % 4 * WARP_ROWS, tile.column};
     const u32 steps = tile.steps();
-    output.prefetch(at);
+    if (!Plan::staged_residual) output.prefetch(at);
     multiplier.start();
 
     turn.take();
-    UNROLL for (int step = 0; step < Plan::overlapped_steps; ++step) {
-      const auto store = [&] { output.work_under_step(step, at); };
+    UNROLL for (int step = 0; step < Plan::storing_steps; ++step) {
+      const auto store = [&] { output.store_result(step); };
       if constexpr (Plan::ragged_k) {
         if (step == 0 || step < steps) multiplier.step(step, steps, step == 0, [] {});
         store();
@@ -186,9 +186,20 @@ DEVICE void consume(Output::Arrays arrays, ScaleArrays scales, u32 warp) {
         multiplier.step(step, steps, step == 0, store);
       }
     }
+    // All CTAs store at once, which is as much as DRAM can take. So a residual comes after that, and is used last.
+    constexpr int FETCHING_STEPS = Plan::staged_residual * Plan::storing_steps;
+    if constexpr (Plan::staged_residual) {
+      output.prefetch(at);
+      output.request_residual(0, at);
+    }
 #pragma unroll Plan::unrolled_steps
-    for (u32 step = Plan::overlapped_steps; step < steps; ++step) {
-      multiplier.step(step, steps, Plan::overlapped_steps == 0, [] {});
+    for (u32 step = Plan::storing_steps; step < steps - FETCHING_STEPS; ++step) {
+      multiplier.step(step, steps, Plan::storing_steps == 0, [] {});
+    }
+    if constexpr (Plan::staged_residual) {
+      UNROLL for (int panel = 0; panel < FETCHING_STEPS; ++panel) {
+        multiplier.step(steps - FETCHING_STEPS + panel, steps, false, [&] { output.receive_residual(panel, at); });
+      }
     }
     turn.pass();
 

@@ -198,7 +198,7 @@ def _tile_constants(problem: GemmProblem, tile: GemmTile, schedule: GemmSchedule
         "trims_rows": trims_rows(problem, tile),
         "deferred_store": deferred_store,
         "staged_residual": staged_residual,
-        "overlapped_steps": panels(problem, tile) * (deferred_store + staged_residual),
+        "storing_steps": panels(problem, tile) * deferred_store,
         "unrolled_steps": 2 if problem.has_fp8 and not deferred_store and problem.ragged != "k" else 1,
         "ragged_columns": problem.n % (result_columns(problem, tile) * tile.cluster[1]) > 0,
         "ctas": schedule.ctas,

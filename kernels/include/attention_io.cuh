@@ -163,9 +163,9 @@ struct Result {
       }
       if (Plan::Packing::present && first_row + WARP_ROWS > rows.live_end) {
         staging.finish();  // Its slots may still be on their way out.
-        staging.store_unaligned(array + row_index<Plan>(rows, first_row) * Layout::size + column,
-                                Plan::row_heads * Layout::size, rows.live_end - first_row, Layout::size - column,
-                                panel.words);
+        staging.store_by_lanes(array + row_index<Plan>(rows, first_row) * Layout::size + column,
+                               Plan::row_heads * Layout::size, rows.live_end - first_row, Layout::size - column,
+                               panel.words);
         __syncwarp();
       } else {
         const Corner4 at = {column, rows.head, array_row<Plan>(rows, first_row), rows.out_batch};

@@ -6,8 +6,8 @@
 #include "staging.cuh"
 
 // One warp's epilogue. With a deferred store a finished tile waits here, rounded, and leaves a panel at a time under
-// the next tile's first steps. A staged residual then takes its place in the same registers, under the steps after
-// those.
+// the next tile's first steps. A staged residual then takes its place in the same registers, under that tile's last
+// steps.
 template <class Plan>
 class Epilogue {
   using T = typename Plan::Output;
@@ -46,20 +46,19 @@ class Epilogue {
     }
   }
 
-  // Called after each of the first `Plan::overlapped_steps` steps of the tile at `at`.
-  DEVICE void work_under_step(int step, Origin at) {
-    if (step < PANELS) store_result(step);
-    if constexpr (Plan::staged_residual) {
-      if (step >= PANELS) {
-        const int panel = step - PANELS;
-        staging_.receive(result_[panel / PANELS_PER_BLOCK].from_column(first_column(panel)));
-      }
-      if (const int panel = step + 1 - PANELS; panel >= 0 && panel < PANELS) {
-        const u32 batch = broadcast_index(at.batch, typename Residual::batch{});
-        staging_.request(arrays_.residual_map, {int(at.column + first_column(panel)),
-                                                int(at.row + panel / PANELS_PER_BLOCK * MMA_ROWS), int(batch)});
-      }
-    }
+  DEVICE void store_result(int panel) {
+    store(arrays_.out, panel, result_[panel / PANELS_PER_BLOCK].from_column(first_column(panel)));
+  }
+
+  // A staged residual of the tile at `at`. Receiving a panel requests the next.
+  DEVICE void request_residual(int panel, Origin at) {
+    const u32 batch = broadcast_index(at.batch, typename Residual::batch{});
+    const u32 row = at.row + panel / PANELS_PER_BLOCK * MMA_ROWS, column = at.column + first_column(panel);
+    staging_.request(arrays_.residual_map, {int(column), int(row), int(batch)});
+  }
+  DEVICE void receive_residual(int panel, Origin at) {
+    staging_.receive(result_[panel / PANELS_PER_BLOCK].from_column(first_column(panel)));
+    if (panel + 1 < PANELS) request_residual(panel + 1, at);
   }
 
   // Without a deferred store each panel leaves as soon as it is ready, so few registers are needed beside the product.
@@ -145,17 +144,14 @@ class Epilogue {
     store(to, panel, rounded.words);
   }
 
-  DEVICE void store_result(int panel) {
-    store(arrays_.out, panel, result_[panel / PANELS_PER_BLOCK].from_column(first_column(panel)));
-  }
-
   DEVICE void store(Destination to, int panel, const u32* words) {
     const u32 row = origin_.row + panel / PANELS_PER_BLOCK * MMA_ROWS, column = origin_.column + first_column(panel);
     const u32 row_end = Plan::ragged_m ? row_end_ : Plan::m;
     if (row >= row_end || column >= Plan::n) return;
     T* corner = to.array + (i64(origin_.batch) * Plan::m + row) * Plan::n + column;
     if constexpr (!Plan::aligned_output) {
-      staging_.store_unaligned(corner, Plan::n, row_end - row, Plan::n - column, words);
+      constexpr int RUN = Plan::n & -Plan::n;  // The largest power of two in it.
+      staging_.template store_by_lanes<RUN>(corner, Plan::n, row_end - row, Plan::n - column, words);
     } else if (Plan::ragged_m && row + WARP_ROWS > row_end) {  // The map knows nothing of where a group ends.
       staging_.store_first_rows(corner, Plan::n, row_end - row, Plan::n - column, words);
     } else {

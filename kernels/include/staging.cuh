@@ -30,15 +30,20 @@ class Staging {
     __syncwarp();  // Or the compiler takes the caller's whole loop for divergent, and gives up its uniform registers.
   }
 
-  // For rows that TMA cannot address. Lanes take neighbouring elements, so the stores still coalesce.
-  DEVICE void store_unaligned(T* corner, i64 row_stride, u32 live_rows, u32 live_columns, const u32* words) {
+  // For rows that TMA cannot address or clip. Lanes take neighbouring runs of RUN elements, so the stores still
+  // coalesce. RUN divides the rows' length.
+  template <int RUN = sizeof(uint4) / sizeof(T)>
+  DEVICE void store_by_lanes(T* corner, i64 row_stride, u32 live_rows, u32 live_columns, const u32* words) {
+    constexpr int BYTES = RUN * sizeof(T);
+    using Run = Either<BYTES == 2, u16, Either<BYTES == 4, u32, Either<BYTES == 8, uint2, uint4>>>;
+    constexpr u32 LANES_PER_ROW = COLUMNS / RUN < WARP_THREADS ? COLUMNS / RUN : WARP_THREADS;
     const u32 slot = fill_next_slot(words, COLUMNS);
     __syncwarp();
-    UNROLL for (u32 row = 0; row < WARP_ROWS; ++row) {
-      UNROLL for (u32 first = 0; first < COLUMNS; first += WARP_THREADS) {
-        const u32 column = first + lane_index();
-        const T value = shared_object<T>(slot + swizzled(row, column * sizeof(T)));
-        if (row < live_rows && column < live_columns) corner[row * row_stride + column] = value;
+    UNROLL for (u32 first_row = 0; first_row < WARP_ROWS; first_row += WARP_THREADS / LANES_PER_ROW) {
+      UNROLL for (u32 first = 0; first < COLUMNS; first += LANES_PER_ROW * RUN) {
+        const u32 row = first_row + lane_index() / LANES_PER_ROW, column = first + lane_index() % LANES_PER_ROW * RUN;
+        const Run run = shared_object<Run>(slot + swizzled(row, column * sizeof(T)));
+        if (row < live_rows && column < live_columns) *reinterpret_cast<Run*>(corner + row * row_stride + column) = run;
       }
     }
   }
@@ -46,14 +51,7 @@ class Staging {
   // For aligned rows of which only the first few are this warp's to store, among calls of `store`.
   DEVICE void store_first_rows(T* corner, i64 row_stride, u32 live_rows, u32 live_columns, const u32* words) {
     if (elect_one()) tma::wait_stores_read<Layout::slots - 1>();
-    const u32 slot = fill_next_slot(words, COLUMNS), byte = lane_index() % 8 * 16, column = byte / sizeof(T);
-    __syncwarp();
-    UNROLL for (u32 first = 0; first < WARP_ROWS; first += 4) {
-      const u32 row = first + lane_index() / 8;
-      const uint4 piece = shared_object<uint4>(slot + swizzled(row, byte));
-      if (row < live_rows && column < live_columns)
-        *reinterpret_cast<uint4*>(corner + row * row_stride + column) = piece;
-    }
+    store_by_lanes(corner, row_stride, live_rows, live_columns, words);
     if (elect_one()) tma::commit_stores();  // An empty group, since the waits count one for each slot.
     __syncwarp();
   }

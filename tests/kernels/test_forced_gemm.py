@@ -100,6 +100,9 @@ EPILOGUES = {
     "unaligned and deferred, with padded operands": Case(
         gemm(301, 403, 203, "TN", bias=True), GemmTile(128, 176), UNALIGNED | DEFERRED
     ),
+    "unaligned, in pairs": Case(gemm(300, 330, 72, "NT"), GemmTile(128, 112, True), UNALIGNED),
+    "unaligned, in fours": Case(gemm(300, 332, 72, "NT"), GemmTile(128, 112), UNALIGNED),
+    "unaligned, in pairs of float32": Case(gemm(300, 334, 72, "NT", out="float32"), GemmTile(128, 112), UNALIGNED),
     "unaligned in float32": Case(gemm(300, 333, 72, "NT", out="float32"), GemmTile(128, 112, True), UNALIGNED),
 }
 

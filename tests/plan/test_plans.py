@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given
 
 from jaxkern.plan.launch import Clear, Pointer, TensorMap
+from jaxkern.plan.plan import Transpose
 from jaxkern.plan.problem import MAX_AXIS, GemmProblem
 from tests.plan.problems import H100, array, attention, backward, chosen_plan, constants, gemm
 from tests.plan.strategies import attention_problems, backward_problems, examples, gemm_problems, targets
@@ -29,10 +30,10 @@ def operands(problem):
 
 def buffers(problem, plan):
     """The arrays of the custom call, in the order of their numbers."""
-    padded = [
-        replace(each, shape=(*each.shape[:-1], each.shape[-1] + plan.paddings.get(number, 0)))
-        for number, each in enumerate(operands(problem))
-    ]
+    padded = []
+    for number, each in enumerate(operands(problem)):
+        shape = (*each.shape[:-2], *each.shape[:-3:-1]) if Transpose(number) in plan.rewrites else each.shape
+        padded.append(replace(each, shape=(*shape[:-1], shape[-1] + plan.paddings.get(number, 0))))
     return [*padded, *(array(len(table), dtype="int32") for table in plan.tables), *plan.results, *plan.scratch]
 
 
@@ -115,7 +116,7 @@ def test_any_gemm_gets_a_sound_plan_whose_tiles_cover_the_product(problem, targe
     assert_just_covers(kernel.Raster.columns, kernel.cluster_columns * kernel.tile_columns, kernel.n)
     assert_just_covers(kernel.steps, 64 * kernel.parts, problem.k)
     assert kernel.ctas == plan.launches[0].grid[0]
-    assert kernel.overlapped_steps <= kernel.steps
+    assert kernel.storing_steps * (1 + kernel.staged_residual) <= kernel.steps
     loaded_rows = sum(operand.boxes * operand.box_rows for operand in (kernel.A, kernel.B))
     assert loaded_rows * 128 == kernel.Operands.stage_bytes, "a stage's barrier would wait for other bytes than come"
     assert all(operand.boxes % operand.sharers == 0 for operand in (kernel.A, kernel.B))
