@@ -90,6 +90,8 @@ def measure(cases: Sequence[Case], clock: Clock | None = None, *, sustained: boo
             return pool.submit(lambda: jax.jit(function).lower(*types).compile(flags or None))
 
         programs = [_Programs(case, start) for case in cases]
+        for each in programs:
+            pool.submit(each.compile_sample)
     for case, compiled in zip(cases, programs, strict=True):
         try:
             row = _measure_one(case, compiled, race)
@@ -103,14 +105,22 @@ class _Programs:
 
     def __init__(self, case: Case, start: Callable[..., Future[jax.stages.Compiled]]) -> None:
         key = jax.eval_shape(jax.random.key, 0)
-        inputs = jax.eval_shape(case.make_inputs, key)
+        inputs = self._inputs = jax.eval_shape(case.make_inputs, key)
         self.input_bytes: int = sum(math.prod(x.shape) * x.dtype.itemsize for x in inputs)
         self.contenders = {name: start(function, *inputs) for name, function in case.jax_contenders.items()}
+        self.sample = jax.jit(case.sample)
         self.make_inputs = start(case.make_inputs, key, **_UNTUNED)
         self.references = {
             name: start(case.other_references.get(name, case.reference), *inputs, **_UNTUNED)
             for name in (*case.jax_contenders, *case.torch_contenders)
         }
+
+    def compile_sample(self) -> None:
+        """Ahead of its first call, for the subject's result."""
+        results = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), next(iter(self.contenders.values())).result().out_info
+        )
+        self.sample.lower(results, *self._inputs).compile()
 
 
 def _measure_one(case: Case, programs: _Programs, race: Callable[..., Mapping[str, Timing]]) -> Row:
@@ -118,7 +128,6 @@ def _measure_one(case: Case, programs: _Programs, race: Callable[..., Mapping[st
     # Inputs that only a peer reads push nothing out of the L2 while the subject runs.
     seeds = range(input_set_count(min(programs.input_bytes, case.moved_bytes or programs.input_bytes)))
     input_sets = jax.block_until_ready([make_inputs(jax.random.key(seed)) for seed in seeds])
-    sample = jax.jit(case.sample)
 
     def checked(name: str) -> tuple[Contender, float]:
         if name in case.torch_contenders:
@@ -126,7 +135,7 @@ def _measure_one(case: Case, programs: _Programs, race: Callable[..., Mapping[st
         else:
             contender = Contender(programs.contenders[name].result(), input_sets)
         expected = programs.references[name].result()(*input_sets[0])
-        error = worst_error(sample(_result(contender, case.torch_result), *input_sets[0]), expected)
+        error = worst_error(programs.sample(_result(contender, case.torch_result), *input_sets[0]), expected)
         if not error <= (tolerance := case.tolerances.get(name, TOLERANCE)):
             raise ArithmeticError(f"{name!r} errs by {error:.3g} against float32, which is over {tolerance}")
         return contender, error

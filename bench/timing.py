@@ -87,8 +87,11 @@ def _flush_l2() -> None:
 
 
 def input_set_count(bytes_per_set: int) -> int:
-    """How many sets of inputs push each other out of the L2. One never does: a call leaves its last reads there."""
-    return max(2, math.ceil(ROTATED_BYTES / bytes_per_set))
+    """How many sets of inputs push each other out of the L2. One never does: a call leaves its last reads there.
+
+    A burst starts with a flush, so it needs no more sets than it has calls.
+    """
+    return min(max(2, math.ceil(ROTATED_BYTES / bytes_per_set)), MOST_CALLS_IN_A_BURST)
 
 
 def compare(
@@ -132,11 +135,10 @@ class _Race:
     def busy(self, rounds: int) -> dict[str, float]:
         for name in self._contenders:
             self._run(name, 1)  # The first call compiles, loads modules and allocates.
-        calls = {
-            name: min(MOST_CALLS_IN_A_BURST, math.ceil(BURST_SECONDS / self._burst(name, 1)))
-            for name in self._contenders
-        }
-        self._clock.sleep(COOL_DOWN_SECONDS)
+        first = {name: self._burst(name, 1) for name in self._contenders}
+        calls = {name: min(MOST_CALLS_IN_A_BURST, math.ceil(BURST_SECONDS / first[name])) for name in first}
+        longest = max(first[name] * calls[name] for name in first)
+        self._clock.sleep(COOL_DOWN_SECONDS * min(1, longest / BURST_SECONDS))
         return self._medians(lambda name: self._burst(name, calls[name]), rounds)
 
     def sustained(

@@ -5,7 +5,7 @@ import weakref
 
 import pytest
 
-from bench.timing import Contender, Timing, compare, input_set_count, running_orders
+from bench.timing import MOST_CALLS_IN_A_BURST, Contender, Timing, compare, input_set_count, running_orders
 from tests.benchmarks.fake_card import FakeCard
 
 
@@ -53,9 +53,13 @@ def test_shared_inputs_come_round_only_after_all_the_others():
     assert card.calls == [(index % 5,) for index in range(len(card.calls))]
 
 
-@pytest.mark.parametrize("megabytes", [1, 4, 49, 500])
+@pytest.mark.parametrize("megabytes", [4, 49, 500])
 def test_rotated_inputs_outgrow_the_l2(megabytes):
     assert (input_set_count(megabytes << 20) - 1) * megabytes > 60
+
+
+def test_small_inputs_have_a_set_for_each_call_of_a_burst():
+    assert input_set_count(1000) == MOST_CALLS_IN_A_BURST
 
 
 def test_a_sustained_comparison_takes_the_time_it_is_given():
