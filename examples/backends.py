@@ -1,4 +1,4 @@
-"""The switch between stock Flax and jaxkern. A backend is two functions and holds no parameters."""
+"""The switch between stock Flax and jaxkern. A backend is a few functions and holds no parameters."""
 
 import dataclasses
 import functools
@@ -14,16 +14,21 @@ import jaxkern.flax
 
 @dataclasses.dataclass(frozen=True)
 class Backend:
-    """The two hooks of Flax's layers. Besides Flax's keywords, `attention_fn` takes `segment_ids`."""
+    """The two hooks of Flax's layers. Besides Flax's keywords, `attention_fn` takes `segment_ids`.
+
+    With `gemm`, a model may hand a gate or a residual to the product beside it.
+    """
 
     dot_general: Callable[..., jax.Array]
     attention_fn: Callable[..., jax.Array]
+    gemm: Callable[..., jax.Array] | None = None
 
 
 def jaxkern_backend(implementation: str | None = None) -> Backend:
     return Backend(
         functools.partial(jaxkern.dot_general, implementation=implementation),
         functools.partial(jaxkern.flax.attention_fn, implementation=implementation),
+        functools.partial(jaxkern.gemm, implementation=implementation),
     )
 
 

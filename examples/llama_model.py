@@ -1,6 +1,7 @@
 """A Llama-style decoder for packed documents: RMSNorm, rotary positions, grouped heads, SwiGLU and a tied head."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -57,7 +58,7 @@ class Block(nnx.Module):
                 rngs=rngs,
             )
 
-        self.attention_fn = backend.attention_fn
+        self.attention_fn, self.gemm = backend.attention_fn, backend.gemm
         self.attention_norm = nnx.RMSNorm(config.width, dtype=config.dtype, rngs=rngs)
         self.query = linear(config.width, (config.heads, config.head_size))
         self.key = linear(config.width, (config.kv_heads, config.head_size))
@@ -72,10 +73,20 @@ class Block(nnx.Module):
         normed = _by_rows(self.attention_norm(x))
         query, key, value = (_by_rows(layer(normed), TENSOR) for layer in (self.query, self.key, self.value))
         query, key = _rotate(query, cos, sin), _rotate(key, cos, sin)
-        x += _by_rows(self.out(self.attention_fn(query, key, value, is_causal=True, segment_ids=segment_ids)))
+        heads = self.attention_fn(query, key, value, is_causal=True, segment_ids=segment_ids)
+        if self.gemm:
+            return self._finish_fused(self.gemm, x, heads)
+        x += _by_rows(self.out(heads))
         normed = _by_rows(self.mlp_norm(x))
         gate, up = (_by_rows(layer(normed), TENSOR) for layer in (self.gate, self.up))
         return x + _by_rows(self.down(nnx.silu(gate) * up))
+
+    def _finish_fused(self, gemm: Callable[..., jax.Array], x: jax.Array, heads: jax.Array) -> jax.Array:
+        """The same from the same parameters, in three launches."""
+        out, gate, up, down = (layer.kernel[...].astype(x.dtype) for layer in (self.out, self.gate, self.up, self.down))
+        x = _by_rows(gemm(heads.reshape(x.shape), out.reshape(-1, x.shape[-1]), residual=x))
+        hidden = _by_rows(gemm(_by_rows(self.mlp_norm(x)), up, gate=gate, activation="silu"), TENSOR)
+        return _by_rows(gemm(hidden, down, residual=x))
 
 
 # All blocks share one trace, which XLA inlines.

@@ -65,12 +65,13 @@ def test_operations_are_counted_for_products_and_visible_keys():
     assert steps.Workload("", TINY, 2, 9).flops == 6 * weights * 2 * 9 + 3.5 * 4 * 32 * 2 * 45
 
 
-@pytest.mark.parametrize(("index", "linear_layers"), [(0, 6), (2, 7)], ids=["GPT-2", "Llama, packed"])
-def test_every_product_and_attention_of_a_real_step_is_a_cuda_kernel(index, linear_layers, monkeypatch):
+@pytest.mark.parametrize(("index", "linear_layers", "gates"), [(0, 6, 0), (2, 7, 1)], ids=["GPT-2", "Llama, packed"])
+def test_every_product_and_attention_of_a_real_step_is_a_cuda_kernel(index, linear_layers, gates, monkeypatch):
     monkeypatch.setattr(steps, "STEPS", 1)
     workload = list(steps.cases())[index]
     workload = dataclasses.replace(workload, config=dataclasses.replace(workload.config, layers=1))
     step = Trainer(workload.split_model(steps.OURS)[0], steps.LEARNING_RATE).step
     calls = jaxkern.explain(step, workload.state_shapes, workload.batches[0], target="h100").calls
     assert {call.implementation for call in calls} == {"cuda"}
-    assert len(calls) == 3 * (linear_layers + 1) + 2  # With the head, three products each; and attention both ways.
+    # With the head, three products each, but for a gate's forward one; and attention both ways.
+    assert len(calls) == 3 * (linear_layers + 1) - gates + 2
