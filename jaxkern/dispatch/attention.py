@@ -84,6 +84,8 @@ def _sm90_forward(problem: AttentionProblem, target: Target, request: Request) -
 def _sm90_backward(problem: AttentionBackwardProblem, target: Target, request: Request) -> Verdict:
     if declined := _check_support(problem.forward, problem.batch, target):
         return declined
+    if max(problem.forward.queries, problem.forward.keys) <= _SMALLEST_TILE and not request.insists_on_kernel:
+        return Declined(f"would fill at most {_SMALLEST_TILE} of a tile's rows, and Triton has smaller tiles")
     sweeps = best_sweeps(problem, target, batch_invariant=request.batch_invariant)
     return plan_backward(problem, target, sweeps, deterministic=request.deterministic)
 

@@ -32,7 +32,7 @@ def _check_support(problem: AttentionProblem, target: Target) -> Declined | None
     return None
 
 
-def _check_speed(problem: AttentionProblem, target: Target, request: Request, *, is_backward: bool) -> Declined | None:
+def _check_speed(problem: AttentionProblem, target: Target, request: Request) -> Declined | None:
     """Large float32 heads leave room only for tiles too small for Hopper's fast products. No other GPU has been timed.
 
     Triton keeps what it wins in other ways: skipped blocks, short queries, and scores that would crowd the memory.
@@ -44,10 +44,11 @@ def _check_speed(problem: AttentionProblem, target: Target, request: Request, *,
     if skips_blocks or is_large or problem.queries < _FEWEST_QUERIES_FOR_XLA:
         return None
     head = max(problem.head_size, problem.value_size)
+    is_training = problem.return_residual  # Both passes go to XLA together, which then computes the scores once.
     if head > 128:
-        is_slower = problem.full_precision or (is_backward and problem.keys > 256)
+        is_slower = problem.full_precision or (is_training and problem.keys > 256)
     else:
-        is_slower = head > 64 and problem.full_precision and is_backward and not problem.is_causal
+        is_slower = head > 64 and problem.full_precision and is_training and not problem.is_causal
     precision = " at full precision" * problem.full_precision
     return Declined(f"is measured slower than XLA for float32 heads of {head}{precision}") if is_slower else None
 
@@ -62,7 +63,7 @@ def _within_grid(plan: Plan) -> Verdict:
 
 
 def triton_forward(problem: AttentionProblem, target: Target, request: Request) -> Verdict:
-    if declined := _check_support(problem, target) or _check_speed(problem, target, request, is_backward=False):
+    if declined := _check_support(problem, target) or _check_speed(problem, target, request):
         return declined
     wanted = forward_tilings(problem, target, batch_invariant=request.batch_invariant)
     tilings = [tiling for tiling in wanted if tiling]
@@ -71,7 +72,7 @@ def triton_forward(problem: AttentionProblem, target: Target, request: Request) 
 
 def triton_backward(problem: AttentionBackwardProblem, target: Target, request: Request) -> Verdict:
     forward = problem.forward
-    if declined := _check_support(forward, target) or _check_speed(forward, target, request, is_backward=True):
+    if declined := _check_support(forward, target) or _check_speed(forward, target, request):
         return declined
     wanted = backward_sweeps(problem, target, batch_invariant=request.batch_invariant)
     sweeps = [(work, tiling) for work, tiling in wanted if tiling]

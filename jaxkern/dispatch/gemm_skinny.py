@@ -1,6 +1,6 @@
 """The rule of Hopper's GEMM for few rows."""
 
-from jaxkern.dispatch.gemm_sm90 import check_support, dense_tiles
+from jaxkern.dispatch.gemm_sm90 import check_rivals, check_support, dense_tiles
 from jaxkern.dispatch.rules import Request, Verdict
 from jaxkern.plan import gemm_skinny_cost
 from jaxkern.plan.gemm_cost import copying_cycles, dram_cycles, total_cycles
@@ -55,6 +55,8 @@ def decide_skinny(problem: GemmProblem, target: Target, request: Request) -> Ver
     is_vector = min(folded.m, folded.n) == 1 and not (folded.ragged or folded.has_fp8)
     if is_vector and not request.insists_on_kernel and not _streams_its_matrix(folded, cycles):
         return Declined("XLA is faster for a matrix times a vector, unless a large B can stream in as it lies")
+    if declined := check_rivals(problem, target, request):
+        return declined
     # An fp8 weight under a 16-bit A is never expanded in memory, even where that would save time.
     if not (widens(problem) and widens(folded)):
         dense = next(iter(dense_tiles(problem, target, request).values()))

@@ -7,6 +7,7 @@ from jaxkern.dispatch.rules import Request, Verdict
 from jaxkern.plan.gemm_copies import for_hopper
 from jaxkern.plan.gemm_cost import best_tiles
 from jaxkern.plan.gemm_operands import fold_batch
+from jaxkern.plan.gemm_rivals import faster_rival
 from jaxkern.plan.gemm_sm90 import plan_gemm
 from jaxkern.plan.gemm_tile import GemmTile, cluster_tiles
 from jaxkern.plan.hopper import FLOAT_TYPES
@@ -28,6 +29,13 @@ def check_support(problem: GemmProblem, target: Target) -> Declined | None:
     return None
 
 
+def check_rivals(problem: GemmProblem, target: Target, request: Request) -> Declined | None:
+    if request.insists_on_kernel or (rival := faster_rival(problem, target)) is None:
+        return None
+    name = "XLA" if rival == "xla" else "Triton"
+    return Declined(f"{name} is estimated faster, since k is short or the rows are not whole cache lines")
+
+
 def dense_tiles(problem: GemmProblem, target: Target, request: Request) -> dict[str, GemmTile]:
     """Fastest first. How k is split depends on m, so under `batch_invariant` it never is."""
     tiles = best_tiles(problem, target)
@@ -41,6 +49,8 @@ def decide_dense(problem: GemmProblem, target: Target, request: Request, *, form
     folded = fold_batch(problem)
     if min(folded.m, folded.n) == 1 and not (problem.ragged or request.insists_on_kernel):
         return Declined("XLA is faster for a matrix times a vector, which would fill one row of a tile")
+    if declined := check_rivals(problem, target, request):
+        return declined
     if form == "split_k" and request.batch_invariant:
         return Declined("batch_invariant forbids splitting k, since the order of a row's sum would depend on m")
     if form == "split_k" and (problem.gate or problem.ragged):

@@ -6,6 +6,7 @@ from jaxkern.dispatch.rules import Request, Verdict
 from jaxkern.dispatch.triton_support import as_requested, check_triton
 from jaxkern.plan.gemm_operands import fold_batch
 from jaxkern.plan.gemm_rewrites import Rewritten
+from jaxkern.plan.gemm_rivals import faster_rival
 from jaxkern.plan.gemm_triton import TritonTile, count_tiles, plan_gemm
 from jaxkern.plan.gemm_triton_cost import best_tile, estimate_cycles, pass_cycles, unfused_cycles
 from jaxkern.plan.gemm_triton_fp8 import rewritten_for_triton, varying_depths, widened_type
@@ -22,6 +23,9 @@ def decide_triton(problem: GemmProblem, target: Target, request: Request) -> Ver
         if array and array.dtype not in ELEMENT_TYPES:
             return Declined(f"takes a {name} of {', '.join(ELEMENT_TYPES)}, not {array.dtype}")
     is_optional = not (request.insists_on_kernel or problem.ragged)  # XLA's ragged products are several times slower.
+    rival = None if request.batch_invariant else faster_rival(problem, target)
+    if isinstance(rival, TritonTile):
+        return _check_grid(problem, target, rival) or plan_gemm(problem, target, rival)
     if is_optional and not (problem.gate or varying_depths(problem)):
         # On Hopper, tf32 products only draw level with cuBLAS. No other GPU has been timed.
         types = " x ".join(problem.element_types)
@@ -31,10 +35,16 @@ def decide_triton(problem: GemmProblem, target: Target, request: Request) -> Ver
     tile = best_tile(rewritten.problem, target, invariant=request.batch_invariant)
     if is_optional and (declined := _check_saving(problem, rewritten, target, tile)):
         return declined
-    tiles = max(count_tiles(fold_batch(rewritten.problem), tile), math.prod(problem.batch) * problem.groups)
+    if declined := _check_grid(rewritten.problem, target, tile):
+        return declined
+    return rewritten.around(as_requested(plan_gemm(rewritten.problem, target, tile), request))
+
+
+def _check_grid(problem: GemmProblem, target: Target, tile: TritonTile) -> Declined | None:
+    tiles = max(count_tiles(fold_batch(problem), tile), math.prod(problem.batch) * problem.groups)
     if tiles + target.sm_count > MAX_AXIS:
         return Declined(f"counts tiles in 32 bits, and there would be {tiles}")
-    return rewritten.around(as_requested(plan_gemm(rewritten.problem, target, tile), request))
+    return None
 
 
 def _check_saving(problem: GemmProblem, rewritten: Rewritten, target: Target, tile: TritonTile) -> Declined | None:

@@ -24,6 +24,8 @@ from jaxkern.ops.staging import inlined, mesh_axes, on_mesh
 from jaxkern.plan.hopper import MAX_MMA_COLUMNS, TMA_ALIGNMENT
 from jaxkern.plan.problem import ATTENTION_RANKS
 
+_MOST_UNPADDED_QUERIES = 64
+
 
 @overload
 def attention(
@@ -292,7 +294,7 @@ def _attention(
         live = query if "query_starts" in operands else keep_live(query, operands.get("query_lengths"))
         query = times(live, extras.factor)
     value_size = value.shape[-1]
-    if policy.implementation != "xla":
+    if _wants_aligned_heads(policy, sizes.queries):
         query, key, value = map(with_aligned_heads, (query, key, value))
     output, *residual = ATTENTION(
         policy,
@@ -340,6 +342,13 @@ def _optional_operands(
         sequences, heads = (1, 1) if broadcast_dropout else (math.prod(sizes.batch), query.shape[-2])
         operands["dropout_seeds"] = make_seeds(jnp.asarray(extras.dropout_key), sequences, heads)
     return operands
+
+
+def _wants_aligned_heads(policy: Policy, queries: int) -> bool:
+    """With few queries the copies would take longer than attention itself, and Triton reads heads of any size."""
+    if policy.implementation is not None:
+        return policy.implementation != "xla"
+    return queries > _MOST_UNPADDED_QUERIES or policy.options.strict or policy.options.batch_invariant
 
 
 def with_aligned_heads(array: jax.Array) -> jax.Array:

@@ -216,7 +216,9 @@ def _split(tiling: TritonTiling, work: Work, target: Target) -> TritonTiling:
     least = _LEAST_PART_COLUMNS // tiling.columns
     slots = target.sm_count * min(4, _ctas_in_an_sm(tiling, work, target))
     if not tiling.is_short:
-        least, wanted = 2 * least, slots // tiling.tiles
+        # A part's time grows with the heads that it passes over, and a float32 block takes about four times as long.
+        columns = 2 * _LEAST_PART_COLUMNS // (tiling.passes * (tiling.problem.query.itemsize // 2) ** 2)
+        least, wanted = max(1, columns // tiling.columns), slots // tiling.tiles
     elif tiling.problem.key_lengths or tiling.problem.is_summarised:
         wanted = ceil_div(4 * slots, tiling.tiles)  # The longest sequence must not hold up the rest.
     else:

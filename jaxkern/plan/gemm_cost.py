@@ -1,7 +1,7 @@
 """Chooses a product's tile on Hopper by an estimate of its time, in SM cycles.
 
-The terms are physical. Their weights began as a least-squares fit to timings of many tiles and shapes on an H100, but
-the two L2 weights and the cost of split parts were set by hand. Those of fp8 and a gate are fitted to an H200.
+The terms are physical. Their weights are rounded from a least-squares fit to 1,000 tiles of 160 shapes, timed
+on an H100 and an H200. Those of fp8 and a gate are fitted to an H200.
 """
 
 import functools
@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from jaxkern.plan import gemm_groups, hopper
 from jaxkern.plan.arithmetic import ceil_div, round_up, slowest
 from jaxkern.plan.gemm_copies import for_hopper
-from jaxkern.plan.gemm_operands import fold_batch
+from jaxkern.plan.gemm_operands import Operand, fold_batch
 from jaxkern.plan.gemm_rewrites import Rewritten
 from jaxkern.plan.gemm_sm90 import MAX_STAGES
 from jaxkern.plan.gemm_tile import (
@@ -41,6 +41,8 @@ FORMS = ("cooperative", "pingpong", "split_k")
 _HEIGHTS = ((False, 128), (False, 256), (True, 64), (True, 128))  # With whether the form is ping-pong.
 _CLUSTERS = ((1, 1), (2, 1), (1, 2))
 _PARTS = (2, 3, 4, 5, 6, 7, 8, 11, 16, 22, 32)
+_LEAST_ACCUMULATORS = 32
+_SECTOR_BYTES = 32
 _MIN_STEPS_IN_A_PART = 8
 _MAX_SPLIT_WAVES = 4  # Bounds the float32 parts to a few tiles for each SM, whatever the problem's size.
 
@@ -50,32 +52,39 @@ class Weights:
     """Cycles for each unit of what a tile does."""
 
     # A step of the main loop, for each 128 bytes.
-    shared_line: float = 1.0
-    l2_line_of_a: float = 2.1
-    l2_line_of_b: float = 2.3
-    straddled_line: float = 3.2  # More, where a box's rows do not start on cache lines.
+    shared_line: float = 0.9
+    l2_line_of_a: float = 2.3
+    l2_line_of_b: float = 2.8
+    straddled_line: float = 3.0  # More, where a box's rows do not start on cache lines.
+    clipped_line: float = 8.0  # What TMA takes for a row that ends within a sector.
+    # Without a cluster, neighbouring CTAs ask for the same whole lines, and only this share of the requests reaches the
+    # L2. After the first wave they drift apart, and only those for B are still merged.
+    unmerged_in_one_wave: float = 0.45
+    unmerged: float = 0.65
     # Latencies that a step may not be able to hide.
-    load_latency: float = 1250.0
-    lone_product: float = 140.0
+    load_latency: float = 1100.0
+    lone_product: float = 80.0
     # In fp8, a warpgroup's time away from the tensor cores: for a step, and for each of a thread's sums and factors.
     promotion_wait: float = 290.0
     promotion: float = 0.4
     factor: float = 6.4
     # The epilogue, for each element of a thread.
-    rounding: float = 4.0
-    activation: float = 30.0
+    rounding: float = 7.0
+    activation: float = 36.0
     gate: float = 30.0
-    direct_residual: float = 22.0
-    store: float = 9.0
-    unaligned_store: float = 48.0
+    direct_residual: float = 30.0
+    store: float = 12.0
+    split_sector_store: float = 10.0
+    unaligned_store: float = 24.0
     # The whole launch.
-    start: float = 4200.0
-    cluster_start: float = 950.0
-    sum_start: float = 2000.0
+    start: float = 3800.0
+    cluster_start: float = 800.0
+    sum_start: float = 2400.0
+    copy_start: float = 2200.0
     kilobyte_of_dram: float = 0.6
-    kilobyte_of_parts: float = 0.75
+    kilobyte_of_parts: float = 0.5
     # The card is held at a power limit, so idle SMs give the others part of their share as a faster clock.
-    idle_refund: float = 0.25
+    idle_refund: float = 0.2
 
 
 WEIGHTS = Weights()
@@ -104,7 +113,9 @@ def candidate_tiles(problem: GemmProblem, target: Target) -> Iterator[GemmTile]:
         # Neighbours in a cluster wait for each other, which costs groups of rows more than sharing loads saves.
         if not _fits_registers(problem, tile) or (problem.ragged == "m" and tile.ctas > 1):
             continue
-        yield tile
+        # In 16 bits, the smallest cooperative tile is never faster than ping-pong, and far slower where k is short.
+        if pingpong or tile.accumulators > _LEAST_ACCUMULATORS or problem.has_fp8:
+            yield tile
         ctas = cluster_tiles(problem, tile) * tile.ctas
         if columns % PANEL_COLUMNS == 0 and ctas < target.sm_count and not (problem.gate or problem.ragged):
             most = min(steps(problem, tile) // _MIN_STEPS_IN_A_PART, _MAX_SPLIT_WAVES * target.sm_count // ctas)
@@ -129,7 +140,18 @@ def _tensor_cycles(problem: GemmProblem, tile: GemmTile, weights: Weights) -> fl
     return tensor + promotion if tile.pingpong else slowest(tensor, tensor / CONSUMERS + promotion)
 
 
-def _step_cycles(problem: GemmProblem, target: Target, tile: GemmTile, busy_share: float, weights: Weights) -> float:
+def clipped_lines(problem: GemmProblem, name: str, layout: Operand) -> float:
+    """The rows of a mean step's boxes that the operand's edge cuts within a sector."""
+    array, size = problem.operands[name], problem.m if name == "a" else problem.n
+    if (array.shape[-1] + row_padding(array)) * array.itemsize % _SECTOR_BYTES == 0:
+        return 0
+    tiles, all_steps = ceil_div(size, layout.extent), ceil_div(problem.k, layout.depth)
+    return (size if layout.k_major else problem.k) / (tiles * all_steps * layout.sharers)
+
+
+def _step_cycles(
+    problem: GemmProblem, target: Target, tile: GemmTile, waves: float, busy_share: float, weights: Weights
+) -> float:
     layouts = operands(problem, tile)
     stage_bytes = sum(layout.bytes for layout in layouts.values())
     # A product reads both operands for every 64 rows, and TMA writes them once.
@@ -140,11 +162,16 @@ def _step_cycles(problem: GemmProblem, target: Target, tile: GemmTile, busy_shar
         lines = layout.box_rows if name == "a" and trims_rows(problem, tile) else lines
         straddles = problem.operands[name].shape[-1] % layout.panel_columns
         straddles = straddles or (not layout.k_major and layout.extent % PANEL_COLUMNS)
+        has_neighbours = raster(problem, tile)[name == "a"] > 1
+        if has_neighbours and tile.ctas == 1 and not (straddles or problem.ragged):
+            lines *= weights.unmerged_in_one_wave if waves == 1 else 1 if name == "a" else weights.unmerged
         weight = weights.l2_line_of_a if name == "a" else weights.l2_line_of_b
         l2 += lines * (weight + weights.straddled_line * bool(straddles))
     tensor = _tensor_cycles(problem, tile, weights)
     loads_in_flight = min(MAX_STAGES, target.shared_bytes // stage_bytes) - 1
-    return slowest(tensor, weights.shared_line * shared_lines, l2 * busy_share, weights.load_latency / loads_in_flight)
+    clipping = weights.clipped_line * sum(clipped_lines(problem, *named) for named in layouts.items())
+    shared, latency = weights.shared_line * shared_lines, weights.load_latency / loads_in_flight
+    return slowest(tensor, shared, l2 * busy_share, latency, clipping)
 
 
 def _epilogue_cycles(problem: GemmProblem, tile: GemmTile, weights: Weights) -> tuple[float, float]:
@@ -158,6 +185,7 @@ def _epilogue_cycles(problem: GemmProblem, tile: GemmTile, weights: Weights) -> 
         arithmetic += weights.direct_residual * (problem.residual is not None and not stages_residual(problem, tile))
         words = problem.out.itemsize / 2 * (1 + problem.return_preactivation * problem.products)
     store = weights.store + weights.unaligned_store * (row_padding(problem.out) > 0)
+    store += weights.split_sector_store * (problem.n * problem.out.itemsize % _SECTOR_BYTES > 0)
     overlap = round_up(columns, PANEL_COLUMNS) / columns
     return elements * arithmetic, elements * words * overlap * store
 
@@ -179,7 +207,7 @@ def estimate_cycles(problem: GemmProblem, target: Target, tile: GemmTile, weight
     # The number of ragged rows' tiles is unknown, and so is how full their last wave is.
     waves = max(1, tiles / slots + 0.5) if problem.ragged == "m" else ceil_div(int(tiles), slots)
     busy_share = tiles / (waves * slots)
-    main_loop = tile_steps * _step_cycles(problem, target, tile, busy_share, weights)
+    main_loop = tile_steps * _step_cycles(problem, target, tile, waves, busy_share, weights)
     main_loop *= 1 - weights.idle_refund * min(0.3, 1 - busy_share)
     arithmetic, store = _epilogue_cycles(problem, tile, weights)
     if tile.pingpong:  # One warpgroup does a whole epilogue, under the other's main loop.
@@ -207,7 +235,15 @@ def best_tiles(problem: GemmProblem, target: Target) -> Mapping[str, GemmTile]:
 
 
 def copying_cycles(copies: Rewritten) -> float:
-    return len(copies.rewrites) * hopper.LAUNCH_CYCLES + WEIGHTS.kilobyte_of_dram * copies.moved_bytes / 1024
+    """With those that pad an operand's rows. XLA makes all the changes to one operand in one launch."""
+    rewritten = {step.operand for step in copies.rewrites}
+    padded = [
+        array
+        for number, (name, array) in enumerate(copies.problem.operands.items())
+        if name in ("a", "b", "gate") and row_padding(array) and number not in rewritten
+    ]
+    moved = copies.moved_bytes + sum(2 * array.bytes for array in padded)
+    return (len(rewritten) + len(padded)) * WEIGHTS.copy_start + WEIGHTS.kilobyte_of_dram * moved / 1024
 
 
 def total_cycles(problem: GemmProblem, target: Target, tile: GemmTile) -> float:

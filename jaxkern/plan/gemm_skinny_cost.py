@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 
 from jaxkern.plan import gemm_groups, hopper
 from jaxkern.plan.arithmetic import ceil_div, round_up, slowest
-from jaxkern.plan.gemm_cost import dram_cycles
+from jaxkern.plan.gemm_cost import clipped_lines, dram_cycles
 from jaxkern.plan.gemm_operands import fold_batch
 from jaxkern.plan.gemm_scales import STEP_DEPTH
 from jaxkern.plan.gemm_skinny_sm90 import (
@@ -50,6 +50,7 @@ class Weights:
     l2_line: float = 1.3
     dram_line: float = 1.2  # More, for the first CTA to read it.
     shared_line: float = 0.7
+    clipped_line: float = 12.0
     # A warpgroup's own work on a block of k: widening B, for each 128 bytes, and promoting, for each row and factor.
     widened_line: float = 2.8
     promoted_row: float = 0.55
@@ -182,6 +183,7 @@ def estimate_cycles(
     step = slowest(
         weights.l2_line * lines + weights.dram_line * count * b.bytes / PANEL_ROW_BYTES / readers,
         consumers,
+        weights.clipped_line * (clipped_lines(problem, "a", a) + count * clipped_lines(problem, "b", b)),
         weights.shared_line * (lines + read_lines),
         (weights.load_latency + products) / (tile.stages * together) * (steps > tile.stages),
     )

@@ -71,6 +71,8 @@ class SkinnyTile:
 
 def for_skinny(problem: GemmProblem) -> Rewritten:
     """The copies that make a product one that the kernel takes. An fp8 B stays as it lies if its blocks allow."""
+    if problem.transpose_a and hopper.row_padding(problem.a) and not (problem.has_fp8 or problem.ragged):
+        return Rewritten(problem).k_major("a")  # It needs a copy anyway, and TMA is slow on rows of a few bytes.
     if problem.b.dtype not in FP8_TYPES or not blocks_are_whole_steps(problem):
         return for_hopper(problem)
     copies = Rewritten(problem).with_float32_scales()

@@ -39,6 +39,7 @@ class TritonTile:
 
     With `parts`, that many CTAs each take a share of k, and a second launch adds up their float32 results. A
     `persistent` grid has at most one CTA for each SM. With a gate, the tile has its `columns` of both products.
+    One that reads `as_stored` takes neither TMA nor a copy that aligns an operand's rows.
     """
 
     rows: int
@@ -48,11 +49,13 @@ class TritonTile:
     stages: int
     parts: int = 1
     persistent: bool = False
+    as_stored: bool = False
 
     def __str__(self) -> str:
         parts = f", k in {self.parts} parts" if self.parts > 1 else ""
         shape = f"{self.rows} x {self.columns} x {self.depth}"
-        return f"{shape}, {self.warps} warps, {self.stages} stages{parts}{', persistent' * self.persistent}"
+        manner = ", persistent" * self.persistent + ", operands read as they are stored" * self.as_stored
+        return f"{shape}, {self.warps} warps, {self.stages} stages{parts}{manner}"
 
 
 class _Factor(NamedTuple):
@@ -144,11 +147,12 @@ def plan_gemm(original: GemmProblem, target: Target, tile: TritonTile) -> Plan:
     for name in ("a", "b", "gate")[: 1 + problem.products]:
         buffer, scales = as_loaded(operands[name], target), operands.get(f"{name}_scales")
         transposed, copied = (problem.transpose_a, copies_a) if name == "a" else (problem.transpose_b, copies_b)
-        matrices = _transposed_copy(builder, buffer, target) if copied else _padded(builder, buffer)
+        padding = 0 if tile.as_stored else row_padding(buffer.array)
+        matrices = _transposed_copy(builder, buffer, target) if copied else _padded(builder, buffer, padding)
         factors[name] = _Factor(matrices, transposed != copied, scales and as_loaded(scales, target))
         if copied:
             summary += f", {name} transposed by a copy"
-        elif row_padding(buffer.array):
+        elif padding:
             summary += f", rows of {name} padded by a copy"
 
     if tile.parts == 1:
@@ -162,9 +166,8 @@ def plan_gemm(original: GemmProblem, target: Target, tile: TritonTile) -> Plan:
     return builder.build(summary)
 
 
-def _padded(builder: PlanBuilder, operand: Buffer) -> Buffer:
-    """Rows that do not start at multiples of 16 bytes could be neither copied asynchronously nor read in vectors."""
-    padding = row_padding(operand.array)
+def _padded(builder: PlanBuilder, operand: Buffer, padding: int) -> Buffer:
+    """Rows that do not start at multiples of 16 bytes are read in smaller pieces, and never by TMA."""
     builder.pad(operand, padding)
     batch, rows, columns = _as_matrices(operand).array.shape
     return operand.viewed_as((batch, rows, columns + padding))
@@ -204,7 +207,7 @@ def _describe_factor(
     box = (1, size, tile.depth) if factor.transposed == (side == "b") else (1, tile.depth, size)
     # TMA cannot stop at a group's end. Scalar products cannot read its swizzled tiles in place, and Triton would copy
     # each once more.
-    tma = not (problem.full_precision or (problem.ragged == "k" and problem.transpose_a))
+    tma = not (tile.as_stored or problem.full_precision or (problem.ragged == "k" and problem.transpose_a))
     tiles = tiles_of(factor.matrices, box, target, tma=tma, on_grid=side == "b" or problem.ragged != "m")
     array, scales = problem.operands[name], Constants(())
     if factor.scales:
@@ -263,7 +266,7 @@ def _product(
     arguments: dict[str, Argument] = {
         **{name: described[name][0] if name in described else None for name in ("a", "b", "gate")},
         "spans": spans,
-        "epilogue": _epilogue_arguments(epilogue, box, target, tma=problem.ragged != "m"),
+        "epilogue": _epilogue_arguments(epilogue, box, target, tma=problem.ragged != "m" and not tile.as_stored),
     }
     shape = f"{problem.m}x{problem.n}x{problem.k}_{problem.layout}_{tile.rows}x{tile.columns}"
     groups = [f"{problem.groups}_groups_along_{problem.ragged}"] if problem.ragged else []

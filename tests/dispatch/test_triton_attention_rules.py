@@ -11,7 +11,7 @@ from jaxkern.compile.compiler import compile_kernel
 from jaxkern.plan.attention_triton_cost import backward_sweeps, forward_tilings
 from jaxkern.plan.problem import MAX_AXIS
 from jaxkern.plan.target import NAMED_TARGETS, Target
-from tests.plan.problems import H100, array, attention, backward, decide, gemm, packed
+from tests.plan.problems import H100, array, attention, backward, constants, decide, gemm, packed
 
 L40S = NAMED_TARGETS["l40s"]
 TARGETS = (*NAMED_TARGETS.values(), replace(L40S, name="rtx", capability=(12, 0)))
@@ -139,6 +139,15 @@ def test_large_float32_heads_go_to_xla_where_that_is_faster_unless_a_kernel_is_a
     passes = (problem, backward(problem))
     assert tuple(decide(each).implementation for each in passes) == expected
     assert {decide(each, strict=True).implementation for each in passes} == {"triton"}
+    assert decide(passes[1].forward).implementation == expected[1], "XLA could not reuse the forward pass's scores"
+
+
+def test_a_few_tiles_of_keys_are_split_the_sooner_the_more_heads_they_pass_over():
+    def parts(heads):
+        plan = decide(backward(attention(200, 200, batch=1, heads=heads, kv_heads=1)), L40S).plan
+        return max(constants(x).Order.parts for x in plan.launches if hasattr(constants(x), "Order"))
+
+    assert parts(1) == 1 < parts(8)
 
 
 def test_under_batch_invariance_the_compiler_is_left_no_choice_of_roundings():

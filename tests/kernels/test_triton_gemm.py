@@ -70,6 +70,16 @@ FORCED = {
     "a short part": ("h100", gemm(9, 75, 440, batches=((2,), (2,)), **WHOLE_EPILOGUE), TritonTile(16, 64, 64, 4, 3, 3)),
     "pointers with no masks": ("a100", gemm(128, 128, 128, "TN", residual=True), TritonTile(64, 64, 32, 4, 3)),
     "pointers, ragged": ("l40s", gemm(131, 75, 65, "NT", **WHOLE_EPILOGUE), TritonTile(64, 64, 32, 4, 3)),
+    "odd rows as they are stored": (
+        "h100",
+        gemm(67, 75, 131, "TN", batches=((2,), (2,)), **WHOLE_EPILOGUE),
+        TritonTile(64, 32, 128, 4, 3, as_stored=True),
+    ),
+    "even rows as they are stored": (
+        "h100",
+        gemm(21, 38, 10, "NT", **WHOLE_EPILOGUE),
+        TritonTile(16, 32, 16, 2, 3, as_stored=True),
+    ),
     "pointers, split": (
         "a100",
         gemm(20, 72, 200, "TT", batches=((2, 1), (1, 2)), residual=array(2, 1, 20, 1), out="float32"),

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxkern
-from tests.checks import check_attention, each_16_bit_type, few_in_xla, int32, jitted
+from tests.checks import check_attention, check_attention_gradients, each_16_bit_type, few_in_xla, int32, jitted
 from tests.oracle import Attention, assert_attention_close, assert_same_bits, attention_operands
 
 pytestmark = pytest.mark.costly(2)
@@ -183,6 +183,13 @@ def test_scores_may_keep_growing_along_the_keys_in_either_direction(implementati
     key[..., 0] = np.linspace(0, rise, 1100)[:, None]
     query[:, ::3, :, 0] = -8  # Neighbouring rows disagree on where the maximum lies.
     check_attention(implementation, query, key, value)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("q_len", "kv_len", "head_size"), [(1, 700, 50), (19, 19, 13), (64, 300, 100), (24, 24, 128)])
+def test_a_few_queries_match_where_dispatch_sends_them_to_triton(q_len, kv_len, head_size):
+    operands = attention_operands(q_len, kv_len, heads=4, kv_heads=2, head_size=head_size)
+    check_attention_gradients(None, *operands, is_causal=True, q_offset="end")
 
 
 def test_scores_beyond_the_range_of_fp16_pick_out_the_best_key(implementation):

@@ -42,7 +42,7 @@ def assert_one_launch_and_no_copy(function, *arguments):
 
 @each_layout
 def test_gemm_reads_every_layout_in_place(layout):
-    assert_one_launch_and_no_copy(functools.partial(jaxkern.gemm, **layout), spec(136, 136), spec(136, 136))
+    assert_one_launch_and_no_copy(functools.partial(jaxkern.gemm, **layout), spec(192, 192), spec(192, 192))
 
 
 @pytest.mark.parametrize(
@@ -81,6 +81,11 @@ def masked_attention(query, key, value, lengths):
 @pytest.mark.smoke
 def test_attention_reads_and_writes_in_place_whatever_is_masked():
     assert_one_launch_and_no_copy(masked_attention, *QKV, LENGTHS)
+
+
+@pytest.mark.usefixtures("uncompiled")
+def test_an_unaligned_cache_is_not_copied_for_a_few_queries():
+    assert_one_launch_and_no_copy(jaxkern.attention, spec(64, 1, 8, 50), *[spec(64, 200, 8, 50)] * 2)
 
 
 def test_a_head_size_of_96_is_not_padded():
