@@ -56,6 +56,11 @@ class Paged:
         return Paged(_written(pages, table, new, first, as_lengths("lengths", lengths, batch)), self.table)
 
 
+jax.export.register_pytree_node_serialization(
+    Paged, serialized_name="jaxkern.Paged", serialize_auxdata=lambda _: b"", deserialize_auxdata=lambda _: ()
+)
+
+
 def split_paged(name: str, operand: Any) -> tuple[jax.Array, Integers | None, jax.ShapeDtypeStruct]:
     """The array or the pages, the table if there is one, and the type of the contiguous array that they stand for."""
     if not isinstance(operand, Paged):

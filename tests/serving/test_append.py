@@ -68,6 +68,14 @@ def test_nothing_to_write_changes_nothing(batch, rows, entries):
     oracle.assert_same_bits(Paged(PAGES, TABLE[:batch, :entries]).append(NEW[:batch, :rows], 0).pages, PAGES)
 
 
+def test_a_function_of_pages_can_be_exported_and_stored():
+    arguments = Paged(PAGES, TABLE), NEW, int32(254, 3)
+    stored = jax.export.export(jax.jit(Paged.append))(*arguments).serialize()
+    written = jax.export.deserialize(stored).call(*arguments)
+    assert isinstance(written, Paged)
+    oracle.assert_same_bits(written.pages, oracle.appended(PAGES, TABLE, NEW, [254, 3]))
+
+
 def test_donated_pages_are_written_in_place():
     append = jax.jit(Paged.append, donate_argnums=0)
     arguments = Paged(spec(4096, 16, 2, 8, dtype=np.float32), TABLE), NEW.astype(np.float32), int32(3, 14)
