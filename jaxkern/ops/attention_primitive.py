@@ -66,6 +66,24 @@ def _backward_problem(
     )
 
 
+def _tangent_outline(*, return_residual: bool, **keywords: Any) -> Results:
+    """Reverse mode needs only the types, and the reference takes long to trace."""
+    batch = attention_serving.batch_of(keywords, _SAVED_RANKS | _D_OPERANDS)
+    return [_with_batch(keywords, name, batch) for name in ("output", "residual")[: 1 + return_residual]]
+
+
+def _backward_outline(*, wanted: tuple[Gradient, ...], **keywords: Any) -> Results:
+    batch = attention_serving.batch_of(keywords, _SAVED_RANKS | _D_RESULTS)
+    return [_with_batch(keywords, gradient.name.removeprefix("d_"), gradient.batch(batch)) for gradient in wanted]
+
+
+def _with_batch(keywords: Keywords, name: str, batch: tuple[int, ...]) -> jax.Array:
+    """Made from the operand itself, so that it varies over the same mesh axes."""
+    operand: jax.Array = keywords[name]
+    one = operand.sum(range(len(batch)), keepdims=True)
+    return jnp.broadcast_to(one, (*batch, *operand.shape[len(batch) :])).astype(operand.dtype)
+
+
 def _without(keywords: Keywords, *names: str) -> Keywords:
     return {name: value for name, value in keywords.items() if name not in names}
 
@@ -87,6 +105,7 @@ _TANGENT = Operation(
     invariant_reference=functools.partial(
         attention_serving.by_sequence, attention_reference.tangent, _SAVED_RANKS | _D_OPERANDS
     ),
+    outline=_tangent_outline,
     sharding=ATTENTION_SHARDING,
     always_xla=True,
 )
@@ -97,6 +116,7 @@ BACKWARD = Operation(
     _backward_problem,
     invariant_reference=functools.partial(attention_serving.invariant_backward, _SAVED_RANKS | _D_RESULTS),
     fast_reference=functools.partial(attention_reference.backward, may_hold_scores=True),
+    outline=_backward_outline,
     sharding=ATTENTION_SHARDING,
 )
 

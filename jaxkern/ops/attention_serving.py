@@ -46,7 +46,7 @@ def invariant_forward(**keywords: Any) -> list[jax.Array]:
     if "query_starts" in keywords:
         return _packed(**keywords)
     arrays, settings = split_arrays(keywords)
-    batch, queries = _batch(keywords, ATTENTION_RANKS), keywords["query"].shape[-3]
+    batch, queries = batch_of(keywords, ATTENTION_RANKS), keywords["query"].shape[-3]
 
     def load(index: Index) -> Arrays:
         loaded, first = {name: entry(x, index[:-1]) for name, x in arrays.items()}, index[-1] * _BLOCK_QUERIES
@@ -61,7 +61,7 @@ def invariant_forward(**keywords: Any) -> list[jax.Array]:
 
 def invariant_backward(ranks: Mapping[str, int], *, wanted: tuple[Gradient, ...], **keywords: Any) -> list[jax.Array]:
     """A sum over sequences depends on all of them. It is taken apart, as one term for each might not fit in memory."""
-    batch = _batch(keywords, ranks)
+    batch = batch_of(keywords, ranks)
     own = tuple(Gradient(gradient.name) for gradient in wanted if gradient.batch(batch) == batch)
     shared = tuple(gradient for gradient in wanted if gradient.batch(batch) != batch)
     results = by_sequence(attention_reference.backward, ranks, wanted=own, **keywords) if own else []
@@ -74,7 +74,7 @@ def by_sequence(
     reference: Callable[..., list[jax.Array]], ranks: Mapping[str, int], **keywords: Any
 ) -> list[jax.Array]:
     """Runs a reference on one entry of the batch at a time."""
-    return _by_entry(reference, _batch(keywords, ranks), keywords)
+    return _by_entry(reference, batch_of(keywords, ranks), keywords)
 
 
 def _by_entry(
@@ -88,7 +88,7 @@ def _by_entry(
     )
 
 
-def _batch(keywords: Mapping[str, Any], ranks: Mapping[str, int]) -> tuple[int, ...]:
+def batch_of(keywords: Mapping[str, Any], ranks: Mapping[str, int]) -> tuple[int, ...]:
     return np.broadcast_shapes(*(x.shape[: x.ndim - ranks[name]] for name, x in keywords.items() if name in ranks))
 
 
@@ -110,7 +110,7 @@ def _gathered(pool: jax.Array, table: jax.Array, page_size: int) -> jax.Array:
 
 def _packed(**keywords: Any) -> list[jax.Array]:
     """Goes through blocks of one sequence's queries, so that the work follows the rows and not the longest sequence."""
-    batch, query = _batch(keywords, ATTENTION_RANKS), keywords["query"]
+    batch, query = batch_of(keywords, ATTENTION_RANKS), keywords["query"]
     shape, sinks = (*batch[:-1], 1, *query.shape[-3:-1]), keywords.get("sinks")
     residual = jnp.full(shape, -jnp.inf if sinks is None else sinks[..., None, :], accumulator_type(query.dtype))
     unseeing = [jnp.zeros((*shape, keywords["value"].shape[-1]), query.dtype), residual]

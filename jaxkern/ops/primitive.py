@@ -23,7 +23,7 @@ from jaxkern.ops.aliases import Keywords, Results, Tangents
 from jaxkern.ops.arguments import check_shape
 from jaxkern.ops.arrays import padded_shape
 from jaxkern.ops.auto_mesh import partitioned
-from jaxkern.ops.dots import on_one_gpu
+from jaxkern.ops.dots import Place, traced_for
 from jaxkern.ops.layout import Layout
 from jaxkern.ops.options import Options, current_options
 from jaxkern.ops.sharding import Bind, ShardedCall, Sharding
@@ -164,7 +164,12 @@ class Transformable(abc.ABC):
     def _result_types(self, *avals: Any, call: Call) -> list[Any]:
         for name, aval in call.named(avals).items():  # `vmap` may have added an axis since they were checked.
             check_shape(name, aval.shape)
-        return list(jax.make_jaxpr(functools.partial(self.run_reference, call))(*avals).out_avals)
+        with traced_for("cpu"):  # The types are the same everywhere, and one place is quicker to trace than all.
+            return list(jax.make_jaxpr(functools.partial(self._outline, call))(*avals).out_avals)
+
+    def _outline(self, call: Call, *operands: jax.Array) -> Results:
+        """Arrays of the results' types."""
+        return self.run_reference(call, *operands)
 
     def _vmap(
         self, axis_data: Any, operands: Results, axes: Sequence[int | None], *, call: Call
@@ -213,6 +218,7 @@ class Operation(Transformable, Generic[P]):
         problem: Takes the same keywords, with each operand described as an `Array`.
         invariant_reference: Runs in place of `reference` under `batch_invariant`, unless the problem is empty.
         fast_reference: Runs in place of `reference` otherwise, but is never differentiated.
+        outline: Takes the same keywords, and returns arrays of the results' types, if that is far quicker to trace.
         sharding: How it is divided over a mesh. Without one, a kernel's operands are gathered.
         fallback_cost: What it costs to run the reference on a GPU, if that deserves a warning.
         always_xla: Runs the reference whatever was asked of dispatch.
@@ -230,6 +236,7 @@ class Operation(Transformable, Generic[P]):
         *,
         invariant_reference: Callable[..., Results],
         fast_reference: Callable[..., Results] | None = None,
+        outline: Callable[..., Results] | None = None,
         sharding: Sharding | None = None,
         fallback_cost: str | None = None,
         always_xla: bool = False,
@@ -239,7 +246,7 @@ class Operation(Transformable, Generic[P]):
         self.sharding, self._rules, self._reference, self._problem = sharding, rules, reference, problem
         self._fallback_cost, self._always_xla = fallback_cost, always_xla
         self._invariant_reference, self._reference_is_a_loop = invariant_reference, reference_is_a_loop
-        self._fast_reference = fast_reference
+        self._fast_reference, self._quick_outline = fast_reference, outline
         self._warned: set[str] = set()
 
         mlir.register_lowering(self._primitive, functools.partial(self._lower, None))
@@ -289,6 +296,11 @@ class Operation(Transformable, Generic[P]):
         reference = self._invariant_reference if is_invariant else self._reference
         return list(reference(**self._full_keywords(operands, call)))
 
+    def _outline(self, call: Call, *operands: jax.Array) -> Results:
+        if self._quick_outline is None:
+            return self.run_reference(call, *operands)
+        return self._quick_outline(**self._full_keywords(operands, call))
+
     def _run_in_xla(self, call: Call, *operands: jax.Array) -> Results:
         if self._fast_reference is None or call.policy.options.batch_invariant:
             return self.run_reference(call, *operands)
@@ -315,7 +327,7 @@ class Operation(Transformable, Generic[P]):
     def _lower(self, platform: str | None, ctx: Any, *operands: Any, call: Call) -> Any:
         if call.policy.layout:
             return mlir.lower_fun(functools.partial(self.run_on_layout, call))(ctx, *operands)
-        others = (name for name in ctx.platforms or ctx.module_context.platforms if name != "cuda")
+        others = (name for name in _platforms(ctx) if name != "cuda")
         target = target_for(platform or next(others), call.policy.options.target)
         decision = self.decide(ctx.avals_in, call, target)
         if self.needs_partitioner(decision, target) and (devices := jax_internals.partitioned_devices(ctx)) > 1:
@@ -326,7 +338,7 @@ class Operation(Transformable, Generic[P]):
             return mlir.lower_fun(functools.partial(self._run_plan, decision.plan, target, call))(ctx, *operands)
         if decision.is_fallback and target.is_cuda and call.policy.implementation is None:
             self._warn_once(describe_reasons(decision.declined))
-        with on_one_gpu(target.is_cuda and jax_internals.is_undivided(ctx)):
+        with traced_for(_place(ctx, platform)):
             return mlir.lower_fun(functools.partial(self._run_in_xla, call))(ctx, *operands)
 
     def _warn_once(self, reasons: str) -> None:
@@ -345,6 +357,16 @@ class Operation(Transformable, Generic[P]):
 
         _, changes = jax.jvp(reference, [{name: keywords[name] for name in tangents}], [tangents])
         return self(policy, **keywords), changes
+
+
+def _platforms(ctx: Any) -> Sequence[str]:
+    return tuple(ctx.platforms or ctx.module_context.platforms)
+
+
+def _place(ctx: Any, platform: str | None) -> Place:
+    if platform == "cuda" and jax_internals.is_undivided(ctx):
+        return "one_gpu"
+    return "cpu" if _platforms(ctx) == ("cpu",) else "anywhere"
 
 
 def _unless_zero(tangent: Any) -> jax.Array | None:
