@@ -1,4 +1,4 @@
-"""Seeded masks, segment ids and modifiers."""
+"""Seeded masks, segment ids and modifiers, and garbage for padding."""
 
 import jax
 import numpy as np
@@ -33,6 +33,12 @@ def packed(batch, length, *, count=4, seed=0):
     """Sorted ids of `count` documents of random lengths in each row."""
     cuts = np.random.default_rng(seed).integers(0, length, (batch, 1, count - 1))
     return (np.arange(length)[:, None] >= cuts).sum(-1, dtype=np.int32)
+
+
+def beyond(lengths, x, filler):
+    """`[B, T, ...]` with `filler` in each sequence's rows from its length on."""
+    is_live = (np.arange(x.shape[1]) < lengths[:, None]).reshape(*x.shape[:2], *[1] * (x.ndim - 2))
+    return np.where(is_live, x, np.array(filler, x.dtype))
 
 
 def slopes(heads):

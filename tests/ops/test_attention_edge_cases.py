@@ -7,13 +7,9 @@ import pytest
 
 import jaxkern
 from tests.checks import check_attention, check_attention_gradients, few_in_xla, int32
+from tests.masks.inputs import beyond
 from tests.oracle import assert_attention_close, attention_operands
 from tests.triton_cases import skip_if_interpreted
-
-
-def padded_with(filler, x, lengths):
-    live = np.arange(x.shape[1]) < lengths[:, None]
-    return np.where(live[:, :, None, None], x, np.array(filler, x.dtype))
 
 
 def test_nan_in_the_unused_slots_of_a_cache_is_as_harmless_as_zero(implementation):
@@ -21,7 +17,7 @@ def test_nan_in_the_unused_slots_of_a_cache_is_as_harmless_as_zero(implementatio
     lengths = int32(32, 64, 96, 48)
 
     def results(filler):
-        operands = query, *(padded_with(filler, x, lengths) for x in cache)
+        operands = query, *(beyond(lengths, x, filler) for x in cache)
         forward = check_attention(implementation, *operands, key_value_seq_lengths=lengths)
         return *forward, *check_attention_gradients(implementation, *operands, key_value_seq_lengths=lengths)
 
@@ -36,14 +32,14 @@ def test_garbage_beyond_either_length_reaches_no_output(implementation, head_siz
     q_lengths, kv_lengths = int32(200, 1, 130, 64, 7), int32(129, 329, 1, 256, 0)
     options = {"query_seq_lengths": q_lengths, "key_value_seq_lengths": kv_lengths, "is_causal": is_causal}
     for filler in (np.nan, np.inf, -3e38):
-        cache = (padded_with(filler, x, kv_lengths) for x in (key, value))
-        check_attention(implementation, padded_with(filler, query, q_lengths), *cache, **options)
+        cache = (beyond(kv_lengths, x, filler) for x in (key, value))
+        check_attention(implementation, beyond(q_lengths, query, filler), *cache, **options)
 
 
 def test_nan_beyond_either_length_reaches_no_gradient(implementation):
     query, key, value = attention_operands(40, 70)
     q_lengths, kv_lengths = int32(25, 40), int32(70, 9)
-    operands = padded_with(np.nan, query, q_lengths), *(padded_with(np.nan, x, kv_lengths) for x in (key, value))
+    operands = beyond(q_lengths, query, np.nan), *(beyond(kv_lengths, x, np.nan) for x in (key, value))
     d_query, d_key, d_value = check_attention_gradients(
         implementation, *operands, query_seq_lengths=q_lengths, key_value_seq_lengths=kv_lengths
     )

@@ -16,7 +16,7 @@ from tests.checks import count_launches, lower_for_cuda, spec
 LONG, WIDE = 262_144, 2**16 + 128
 
 
-def int32(*shape):
+def integers(*shape):
     return spec(*shape, dtype=jnp.int32)
 
 
@@ -34,8 +34,8 @@ def trained(operation, **options):
 
 
 MATRIX, HEADS, EXPERTS = spec(WIDE, WIDE), spec(17, LONG, 8, 128), spec(4097, 1024, 1024)
-POOL = Paged(spec(2**18 + 1, 16, 8, 128), int32(64, LONG // 16))
-ROUTED = {"group_sizes": int32(4097)}
+POOL = Paged(spec(2**18 + 1, 16, 8, 128), integers(64, LONG // 16))
+ROUTED = {"group_sizes": integers(4097)}
 
 # The operation, its operands and its other arrays.
 CALLS = {
@@ -47,14 +47,14 @@ CALLS = {
     "training in fp8": (trained(gemm, quantization="fp8_block"), (MATRIX, MATRIX), {}),
     "experts": (trained(ragged_dot), (spec(2**22 + 8, 1024), EXPERTS), ROUTED),
     "experts with few rows": (ragged_dot, (spec(64, 1024), EXPERTS), ROUTED),
-    "attention": (trained(attention, is_causal=True), (HEADS,) * 3, {"segment_ids": int32(17, LONG)}),
+    "attention": (trained(attention, is_causal=True), (HEADS,) * 3, {"segment_ids": integers(17, LONG)}),
     "a bias and a mask": (
         attention,
         (spec(1, WIDE, 1, 64),) * 3,
         {"bias": spec(1, 1, WIDE, WIDE), "mask": spec(1, 1, WIDE, WIDE, dtype=bool)},
     ),
-    "decoding": (attention, (spec(64, 1, 8, 128), POOL, POOL), {"key_value_seq_lengths": int32(64)}),
-    "packed queries": (attention, (spec(2**22 + 1, 8, 128), POOL, POOL), {"query_starts": int32(65)}),
+    "decoding": (attention, (spec(64, 1, 8, 128), POOL, POOL), {"key_value_seq_lengths": integers(64)}),
+    "packed queries": (attention, (spec(2**22 + 1, 8, 128), POOL, POOL), {"query_starts": integers(65)}),
 }
 
 

@@ -53,3 +53,8 @@ def problems(launches):
     """What the kernels were given, as `explain` would print it. All devices are given the same."""
     assert len(launches) % 2 == 0, "a kernel ran on one device only"
     return {str(launch.problem) for launch in launches}
+
+
+def sizes(launches):
+    """Those of attention's `problems`, up to the counts of heads."""
+    return {problem.split(" H=")[0] for problem in problems(launches)}

@@ -14,7 +14,7 @@ from tests import oracle
 from tests.checks import assert_both_passes_close, both_passes, cotangents, int32
 from tests.masks.inputs import INT32_MAX, INT32_MIN, every_option
 from tests.oracle import assert_attention_close, attention_operands
-from tests.sharding.meshes import make_mesh, only_auto, only_explicit, place, problems, run, shardings
+from tests.sharding.meshes import make_mesh, only_auto, only_explicit, place, run, shardings, sizes
 from tests.training.namespaces import OURS, PLAIN
 
 pytestmark = pytest.mark.costly(2)
@@ -44,10 +44,6 @@ def check(mesh, operands, of_queries, of_keys, specs=(), implementation="cuda", 
     with jax.set_mesh(make_mesh(AxisType.Auto, shape=(1, 1))):
         assert_both_passes_close(actual, *arrays, **options)
     return sent
-
-
-def sizes(launches):
-    return {problem.split(" H=")[0] for problem in problems(launches)}
 
 
 @pytest.mark.smoke

@@ -9,7 +9,7 @@ import jaxkern
 from jaxkern import Paged
 from tests import oracle
 from tests.serving.inputs import AT_END, packed_call, padded_call
-from tests.sharding.meshes import only_auto, place, problems, run, shardings
+from tests.sharding.meshes import only_auto, place, run, shardings, sizes
 from tests.training import opaque
 
 SIZES = {"heads": (8, 4), "head_size": 8, "dtype": np.float32, **AT_END}
@@ -48,10 +48,6 @@ def check(mesh, call, specs):
     output, sent = run(attend, arrays, out_shardings=shardings(mesh, specs["query"]))
     oracle.assert_served_close(output, **call)
     return sent
-
-
-def sizes(launches):
-    return {problem.split(" H=")[0] for problem in problems(launches)}
 
 
 def test_sequences_and_heads_are_split_over_a_pool_that_all_sequences_share(launches, mesh):

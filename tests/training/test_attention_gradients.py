@@ -9,8 +9,9 @@ import pytest
 
 import jaxkern
 from tests import oracle
-from tests.checks import each_16_bit_type, few_in_xla, int32, jitted, spec
-from tests.oracle import assert_attention_gradients_close, assert_same_bits, attention_operands, normal
+from tests.checks import cotangents, each_16_bit_type, few_in_xla, int32, jitted, spec
+from tests.masks.inputs import beyond
+from tests.oracle import assert_attention_gradients_close, assert_same_bits, attention_operands
 
 pytestmark = pytest.mark.costly(2)
 
@@ -24,13 +25,12 @@ def pull_back(query, key, value, d_output, d_residual=None, *, wanted=OPERANDS, 
         changed = dict(zip(wanted, varied, strict=True))
         return jaxkern.attention(**operands | changed, return_residual=d_residual is not None, **options)
 
-    cotangents = d_output if d_residual is None else (d_output, d_residual)
-    return jax.vjp(attend, *(operands[name] for name in wanted))[1](cotangents)
+    d_results = d_output if d_residual is None else (d_output, d_residual)
+    return jax.vjp(attend, *(operands[name] for name in wanted))[1](d_results)
 
 
 def cotangents_for(query, value, *, of_residual=False):
-    d_output = normal((*query.shape[:-1], value.shape[-1]), query.dtype, seed=98)
-    return (d_output, normal(query.shape[:-1], np.float32, seed=99)) if of_residual else (d_output,)
+    return cotangents(query, value)[: 1 + of_residual]
 
 
 def check(implementation, query, key, value, *, of_residual=False, **options):
@@ -38,11 +38,6 @@ def check(implementation, query, key, value, *, of_residual=False, **options):
     gradients = jax.device_get(jitted(pull_back, *arrays, implementation=implementation, **options))
     assert_attention_gradients_close(gradients, *arrays, **options)
     return gradients
-
-
-def beyond(lengths, x, filler):
-    is_live = (np.arange(x.shape[1]) < lengths[:, None]).reshape(*x.shape[:2], *[1] * (x.ndim - 2))
-    return np.where(is_live, x, np.array(filler, x.dtype))
 
 
 @pytest.mark.gpu
@@ -130,12 +125,12 @@ def test_garbage_beyond_the_lengths_reaches_no_gradient_even_from_a_cotangent(im
 
 def test_nan_in_the_cotangent_of_a_residual_of_minus_infinity_reaches_no_gradient(implementation):
     query, key, value = attention_operands(140, 140)
-    cotangents = cotangents_for(query, value, of_residual=True)
-    poisoned = [x.copy() for x in cotangents]
+    d_results = cotangents(query, value)
+    poisoned = [x.copy() for x in d_results]
     poisoned[1][:, :70] = np.nan
     mask = {"is_causal": True, "q_offset": -70}
     gradients = jitted(pull_back, query, key, value, *poisoned, implementation=implementation, **mask)
-    assert_attention_gradients_close(gradients, query, key, value, *cotangents, **mask)
+    assert_attention_gradients_close(gradients, query, key, value, *d_results, **mask)
     assert not np.asarray(gradients[0])[:, :70].any()
 
 
