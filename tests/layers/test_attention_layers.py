@@ -135,8 +135,9 @@ def test_the_parameters_do_not_change(parameters):
 def test_a_training_step_is_all_kernels_and_no_copies(parameters):
     layer = linen_layer(**hooks(None, is_causal=True) | {"dtype": jnp.bfloat16})
     step = jax.value_and_grad(lambda *arguments: layer.apply(*arguments).sum(), (0, 1))
-    program = lower_for_cuda(step, parameters, inputs(2))
-    assert [call.implementation for call in jaxkern.explain(step, parameters, inputs(2)).calls] == ["cuda"] * 14
+    with jaxkern.options(strict=True):  # XLA would be faster for so small a layer.
+        program, report = lower_for_cuda(step, parameters, inputs(2)), jaxkern.explain(step, parameters, inputs(2))
+    assert [call.implementation for call in report.calls] == ["cuda"] * 14
     assert count_launches(program)
     assert "stablehlo.transpose" not in program
 
