@@ -127,8 +127,7 @@ class Consumer {
     start_sums(accumulate);
     turn_.pass();
     weigh_scores<FIRST, 1>();
-    // The assembler moves the wait for P V above the softmax, unless a branch such as this idle poll stands between.
-    if (Plan::softmax_under_values && !SPECULATES<FIRST>) values_.wait_full();
+    if (Plan::softmax_under_values) wgmma::keep_wait_below();
     finish_sums();  // Until here P V is reading the old weights.
     if constexpr (SPECULATES<FIRST>) {
       softmax_.speculate(scores_, weights_, sums_);

@@ -126,6 +126,15 @@ DEVICE void wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
+// The assembler moves a wait up to the nearest branch, so this is one that is never taken. A second poll of a stage's
+// barrier would not do: another warp may have released that stage, and a late one would then wait for the wrong phase.
+DEVICE void keep_wait_below() {
+  asm volatile("{.reg .pred never; setp.ne.u32 never, %0, 0; IDLE: @never nanosleep.u32 0; @never bra.uni IDLE;}"
+               :
+               : "r"(blockIdx.z)
+               : "memory");
+}
+
 // Starts d = a b, or d += a b, over DEPTH of the contraction.
 template <class T, int DEPTH, int COLUMNS, class A, class B>
 DEVICE void multiply(Fragment<COLUMNS>& d, A a, B b, bool accumulate) {
