@@ -35,7 +35,7 @@ from jaxkern.plan.problem import AttentionProblem
 from jaxkern.plan.target import Target
 
 _MAX_LIVE_VALUES = {1: 196, 2: 196, 3: 128}  # By the number of consumer warpgroups.
-_MAX_SPECULATING = {2: 164, 3: 128}  # Beside bounds that only the device knows.
+_MAX_SPECULATING_VALUES = 160  # Beside bounds that only the device knows.
 _NOMINAL_PROMPT = 2048
 _L2_BYTES_PER_CYCLE = 4000
 _PAGED_KEYS_STEP = 32  # A warp gathers so many rows at a time.
@@ -56,7 +56,7 @@ def _speculates(tiling: Tiling) -> bool:
     if tiling.consumers == 1 or problem.value_size > 128 or is_modified:
         return False
     is_static = not (any(problem.sequence_arrays) or problem.is_summarised or problem.is_paged)
-    return is_static or _live_values(tiling) + reserved_registers(problem) <= _MAX_SPECULATING[tiling.consumers]
+    return is_static or _live_values(tiling) <= _MAX_SPECULATING_VALUES
 
 
 def candidate_tilings(problem: AttentionProblem) -> Iterator[Tiling]:
@@ -73,11 +73,13 @@ def estimate_cycles(tiling: Tiling, target: Target) -> float:
     problem = tiling.problem
     products = hopper.mma_cycles(MMA_ROWS, tiling.columns, mma_size(problem.head_size) + mma_size(problem.value_size))
     scalar = scalar_cycles_per_column(problem)
-    # Measured on an H100. Alone, a warpgroup hides more of its softmax under its own products than it does in turns.
-    throughput = tiling.consumers * (max(products, scalar * tiling.columns) + 150)
-    chain = products + (scalar + (-1 if tiling.consumers == 1 else 5.3)) * tiling.columns + 350
-    step = max(throughput, chain)
-    return step * tiling.busiest_cta_cost(target)
+    if _speculates(tiling):  # Measured on an H200, where the products then draw enough power to lower the clock.
+        throughput = 1.1 * tiling.consumers * (max(products, (scalar - 1) * tiling.columns + 120) + 15)
+        chain = 1.1 * (products + scalar * tiling.columns + 340)
+    else:  # On an H100. Alone, a warpgroup hides more of its softmax under its own products than it does in turns.
+        throughput = tiling.consumers * (max(products, scalar * tiling.columns) + 150)
+        chain = products + (scalar + (-1 if tiling.consumers == 1 else 5.3)) * tiling.columns + 350
+    return max(throughput, chain) * tiling.busiest_cta_cost(target)
 
 
 def reload_cycles(tiling: Tiling) -> float:
