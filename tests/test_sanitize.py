@@ -5,7 +5,8 @@ import itertools
 
 import pytest
 
-from tests import sanitize
+from jaxkern.kernels import sources
+from tests import explicit_syncs, sanitize
 
 
 def test_every_case_is_still_in_the_suite():
@@ -14,6 +15,11 @@ def test_every_case_is_still_in_the_suite():
         (mark,) = (mark for mark in test.pytestmark if mark.name == "parametrize")
         ids = [getattr(each, "values", [each])[0] for each in mark.kwargs.get("ids", mark.args[1])]
         assert case.removeprefix("cuda-").removeprefix("triton-") in ids
+
+
+def test_the_barriers_for_racecheck_still_have_their_places():
+    changed = explicit_syncs.with_explicit_syncs(sources._headers())
+    assert {name for name, text in sources._headers().items() if text != changed[name]} == {"base.cuh", "ring.cuh"}
 
 
 @pytest.mark.parametrize(
