@@ -33,9 +33,10 @@ GROUPS = {
     "cluster-sum": [("kernels/test_skinny_gemm", "a_forced_plan_matches_the_oracle", "two parts")],
     "variants": [
         ("quantize/test_kernels", "the_transposed_copy_is_that_of_the_transpose", "cuda-odd edges"),
-        ("kernels/test_forced_variants", "a_forced_plan_matches_float64", "experts, from a counter"),
+        ("kernels/test_forced_variants", "a_forced_plan_matches_float64", "experts, cooperative"),
         ("kernels/test_forced_variants", "a_forced_plan_matches_float64", "fp8, rows"),
     ],
+    "counter": [("kernels/test_forced_variants", "a_forced_plan_matches_float64", "experts, from a counter")],
     "attention": [
         ("kernels/test_forced_short", "a_forced_short_plan_matches_the_oracle", "cut anywhere"),
         ("kernels/test_forced_attention", "a_forced_forward_plan_matches_the_oracle", "128 rows, ragged, in order"),
@@ -55,6 +56,7 @@ GROUPS = {
 
 # What a tool cannot follow, and so is not given.
 LEFT_OUT = {
+    ("racecheck", "cluster-sum"): "it does not finish on this kernel, whose sums cross CTAs by `st.async`",
     ("synccheck", "gathers"): "it miscounts the arrivals of `cp.async.mbarrier.arrive`, and stops the kernel",
 }
 
@@ -63,7 +65,7 @@ def command(tool, group):
     scope = ("--kernel-name", "kns=jaxkern")  # The other kernels are XLA's.
     sanitizer = ("compute-sanitizer", "--tool", tool, *TOOLS[tool], *scope, "--error-exitcode", "1")
     cases = (f"tests/{file}.py::test_{name}[{case}]" for file, name, case in GROUPS[group])
-    plugins = ("-p", "tests.explicit_syncs") if tool == "racecheck" else ()
+    plugins = ("-p", "tests.own_arrivals") if tool == "racecheck" else ()
     return [*sanitizer, sys.executable, "-u", "-m", "pytest", *plugins, "-v", "-m", "gpu", "--timeout", "0", *cases]
 
 

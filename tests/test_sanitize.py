@@ -5,8 +5,7 @@ import itertools
 
 import pytest
 
-from jaxkern.kernels import sources
-from tests import explicit_syncs, sanitize
+from tests import own_arrivals, sanitize
 
 
 def test_every_case_is_still_in_the_suite():
@@ -17,9 +16,10 @@ def test_every_case_is_still_in_the_suite():
         assert case.removeprefix("cuda-").removeprefix("triton-") in ids
 
 
-def test_the_barriers_for_racecheck_still_have_their_places():
-    changed = explicit_syncs.with_explicit_syncs(sources._headers())
-    assert {name for name, text in sources._headers().items() if text != changed[name]} == {"base.cuh", "ring.cuh"}
+@pytest.mark.parametrize("name", own_arrivals.CHANGES)
+def test_the_arrivals_that_racecheck_needs_changed_are_still_there(name):
+    text = next((sanitize.ROOT / "kernels").rglob(name)).read_text()
+    assert own_arrivals.changed(name, text) != text
 
 
 @pytest.mark.parametrize(

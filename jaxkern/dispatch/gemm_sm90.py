@@ -32,6 +32,8 @@ def check_support(problem: GemmProblem, target: Target) -> Declined | None:
 def check_rivals(problem: GemmProblem, target: Target, request: Request) -> Declined | None:
     if request.insists_on_kernel or (rival := faster_rival(problem, target)) is None:
         return None
+    if rival == "xla" and request.deterministic:  # Its autotuner may pick another order of sums in another process.
+        return None
     name = "XLA" if rival == "xla" else "Triton"
     return Declined(f"{name} is estimated faster, since k is short or the rows are not whole cache lines")
 

@@ -75,7 +75,7 @@ def estimate_cycles(tiling: Tiling, target: Target) -> float:
     scalar = scalar_cycles_per_column(problem)
     if _speculates(tiling):  # Measured on an H200, where the products then draw enough power to lower the clock.
         throughput = 1.1 * tiling.consumers * (max(products, (scalar - 1) * tiling.columns + 120) + 15)
-        chain = 1.1 * (products + scalar * tiling.columns + 340)
+        chain = 1.1 * (products + (1.6 * scalar - 3) * tiling.columns + 340)
     else:  # On an H100. Alone, a warpgroup hides more of its softmax under its own products than it does in turns.
         throughput = tiling.consumers * (max(products, scalar * tiling.columns) + 150)
         chain = products + (scalar + (-1 if tiling.consumers == 1 else 5.3)) * tiling.columns + 350

@@ -161,7 +161,9 @@ def _step_cycles(
         lines = layout.bytes / layout.sharers / PANEL_ROW_BYTES
         lines = layout.box_rows if name == "a" and trims_rows(problem, tile) else lines
         straddles = problem.operands[name].shape[-1] % layout.panel_columns
-        straddles = straddles or (not layout.k_major and layout.extent % PANEL_COLUMNS)
+        # In one wave, the tiles on both sides of a line's middle ask for it together.
+        alignment = PANEL_COLUMNS // (2 if waves == 1 else 1)
+        straddles = straddles or (not layout.k_major and layout.extent % alignment)
         has_neighbours = raster(problem, tile)[name == "a"] > 1
         if has_neighbours and tile.ctas == 1 and not (straddles or problem.ragged):
             lines *= weights.unmerged_in_one_wave if waves == 1 else 1 if name == "a" else weights.unmerged

@@ -7,7 +7,7 @@ which also fuses the epilogue. The weights are fitted to seeded shapes timed on 
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from jaxkern.plan import gemm_skinny_cost, hopper
@@ -22,6 +22,7 @@ from jaxkern.plan.target import Target
 _SHAPES = ((16, 32, 2), (16, 64, 4), (32, 32, 4), (32, 64, 4), (64, 32, 4), (64, 64, 4))  # Rows, columns and warps.
 _LEAST_DEPTH, _MOST_DEPTH, _STAGES = 16, 128, 3
 _MOST_RESIDENTS = 5
+_MOST_LOADED_BY_A_WARP = 3072
 _LOOP_MARGIN = 0.7  # The estimate of a loop over k is the less certain one.
 _XLA_TILE, _XLA_LEAST_SPLIT_DEPTH = 128, 1024
 _ASYNC_BYTES = 4  # Smaller pieces pass through registers, and are not loaded ahead.
@@ -93,7 +94,10 @@ def _best_triton_tile(problem: GemmProblem, target: Target) -> TritonTile:
     """Of those that read the operands as they are stored."""
     depth = min(max(1 << (problem.k - 1).bit_length(), _LEAST_DEPTH), _MOST_DEPTH)
     tiles = (TritonTile(rows, columns, depth, warps, _STAGES, as_stored=True) for rows, columns, warps in _SHAPES)
-    return min(tiles, key=lambda tile: triton_cycles(problem, target, tile))
+    best = min(tiles, key=lambda tile: triton_cycles(problem, target, tile))
+    # A lone step is not loaded ahead, and passes through registers. The largest is a tenth faster in more threads.
+    is_crowded = problem.k <= depth and (best.rows + best.columns) * depth > _MOST_LOADED_BY_A_WARP * best.warps
+    return replace(best, warps=2 * best.warps) if is_crowded else best
 
 
 def _alignment_class(array: Array) -> int:

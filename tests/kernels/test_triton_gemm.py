@@ -73,7 +73,7 @@ FORCED = {
     "odd rows as they are stored": (
         "h100",
         gemm(67, 75, 131, "TN", batches=((2,), (2,)), **WHOLE_EPILOGUE),
-        TritonTile(64, 32, 128, 4, 3, as_stored=True),
+        TritonTile(64, 64, 128, 8, 3, as_stored=True),
     ),
     "even rows as they are stored": (
         "h100",
