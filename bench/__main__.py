@@ -1,4 +1,4 @@
-"""Runs benchmark suites and records them as JSON; `report` rewrites docs/performance.md from that JSON."""
+"""Runs benchmark suites and records them as JSON; `report` rewrites the figures in the docs and the README from it."""
 
 import argparse
 import sys
@@ -56,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if not args.out.exists():
             parser.error(f"{args.out} does not exist: run a suite first")
         report.write(report.PAGE, results.load(args.out))
-        print(f"Wrote {report.PAGE}")
+        print(f"Wrote {report.PAGE}, its charts and the README's figures")
         return 0
 
     capability = getattr(jax.devices()[0], "compute_capability", None)
