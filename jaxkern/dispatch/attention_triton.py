@@ -8,7 +8,7 @@ from jaxkern.plan.attention_backward_triton import plan_backward
 from jaxkern.plan.attention_forward_triton import plan_forward
 from jaxkern.plan.attention_triton_cost import backward_sweeps, forward_tilings
 from jaxkern.plan.plan import Declined, Plan
-from jaxkern.plan.problem import MAX_AXIS, AttentionBackwardProblem, AttentionProblem
+from jaxkern.plan.problem import MAX_AXIS, MOST_HELD_SCORES, AttentionBackwardProblem, AttentionProblem
 from jaxkern.plan.target import Target
 
 _LARGEST_HEAD = 256
@@ -32,19 +32,20 @@ def _check_support(problem: AttentionProblem, target: Target) -> Declined | None
     return None
 
 
-def _check_speed(problem: AttentionProblem, target: Target, request: Request) -> Declined | None:
+def _check_speed(problem: AttentionProblem, target: Target, request: Request, *, is_backward: bool) -> Declined | None:
     """Large float32 heads leave room only for tiles too small for Hopper's fast products. No other GPU has been timed.
 
     Triton keeps what it wins in other ways: skipped blocks, short queries, and scores that would crowd the memory.
     """
     skips_blocks = problem.window or problem.is_summarised or problem.query_starts or problem.is_paged
-    is_large = problem.residual.size * problem.keys > _MOST_SCORES_FOR_XLA
+    scores = problem.residual.size * problem.keys
     if request.insists_on_kernel or target.arch != "sm_90" or problem.query.dtype != "float32":
         return None
-    if skips_blocks or is_large or problem.queries < _FEWEST_QUERIES_FOR_XLA:
+    if skips_blocks or scores > _MOST_SCORES_FOR_XLA or problem.queries < _FEWEST_QUERIES_FOR_XLA:
         return None
     head = max(problem.head_size, problem.value_size)
-    is_training = problem.return_residual  # Both passes go to XLA together, which then computes the scores once.
+    # Where XLA would keep the scores for its backward pass, it gets the forward one too.
+    is_training = is_backward or (problem.return_residual and scores <= MOST_HELD_SCORES)
     if head > 128:
         is_slower = problem.full_precision or (is_training and problem.keys > 256)
     else:
@@ -63,7 +64,7 @@ def _within_grid(plan: Plan) -> Verdict:
 
 
 def triton_forward(problem: AttentionProblem, target: Target, request: Request) -> Verdict:
-    if declined := _check_support(problem, target) or _check_speed(problem, target, request):
+    if declined := _check_support(problem, target) or _check_speed(problem, target, request, is_backward=False):
         return declined
     wanted = forward_tilings(problem, target, batch_invariant=request.batch_invariant)
     tilings = [tiling for tiling in wanted if tiling]
@@ -72,7 +73,7 @@ def triton_forward(problem: AttentionProblem, target: Target, request: Request) 
 
 def triton_backward(problem: AttentionBackwardProblem, target: Target, request: Request) -> Verdict:
     forward = problem.forward
-    if declined := _check_support(forward, target) or _check_speed(forward, target, request):
+    if declined := _check_support(forward, target) or _check_speed(forward, target, request, is_backward=True):
         return declined
     wanted = backward_sweeps(problem, target, batch_invariant=request.batch_invariant)
     sweeps = [(work, tiling) for work, tiling in wanted if tiling]

@@ -24,7 +24,7 @@ from jaxkern.ops.staging import inlined, mesh_axes, on_mesh
 from jaxkern.plan.hopper import MAX_MMA_COLUMNS, TMA_ALIGNMENT
 from jaxkern.plan.problem import ATTENTION_RANKS
 
-_MOST_UNPADDED_QUERIES = 64
+_FEW_QUERIES, _SMALL = 16, 64
 
 
 @overload
@@ -294,7 +294,7 @@ def _attention(
         live = query if "query_starts" in operands else keep_live(query, operands.get("query_lengths"))
         query = times(live, extras.factor)
     value_size = value.shape[-1]
-    if _wants_aligned_heads(policy, sizes.queries):
+    if _wants_aligned_heads(policy, sizes.queries, max(query.shape[-1], value_size)):
         query, key, value = map(with_aligned_heads, (query, key, value))
     output, *residual = ATTENTION(
         policy,
@@ -344,11 +344,12 @@ def _optional_operands(
     return operands
 
 
-def _wants_aligned_heads(policy: Policy, queries: int) -> bool:
+def _wants_aligned_heads(policy: Policy, queries: int, head_size: int) -> bool:
     """With few queries the copies would take longer than attention itself, and Triton reads heads of any size."""
     if policy.implementation is not None:
         return policy.implementation != "xla"
-    return queries > _MOST_UNPADDED_QUERIES or policy.options.strict or policy.options.batch_invariant
+    is_small = queries <= _FEW_QUERIES or max(queries, head_size) <= _SMALL  # Triton spills on larger unaligned tiles.
+    return not is_small or policy.options.strict or policy.options.batch_invariant
 
 
 def with_aligned_heads(array: jax.Array) -> jax.Array:

@@ -17,9 +17,9 @@ from jaxkern.ops.aliases import Arrays
 from jaxkern.ops.arrays import widen, with_rank
 from jaxkern.ops.attention_scores import QUERIES_BY_KEYS, ScoreBlock, Scoring
 from jaxkern.plan.arithmetic import ceil_div
+from jaxkern.plan.problem import MOST_HELD_SCORES
 
 _BLOCK_QUERIES = 256
-_MOST_SCORES_AT_ONCE = 2**28  # A gigabyte of them.
 # With more keys, weights come near float16's smallest normal number, 2^-14. So they are rounded times a gain.
 _MOST_KEYS_WITHOUT_GAIN, _FLOAT16_GAIN = 2**12, 2**15
 
@@ -181,7 +181,7 @@ def backward(
     d_residual = None if d_residual is None else d_residual[..., None]
     batch = scoring.batch(query, key, value, output, residual[..., None], d_output, d_residual)
     scores = math.prod((*batch, *query.shape[-3:-1], key.shape[-3]))
-    is_at_once = may_hold_scores and has_all_keys and scores <= _MOST_SCORES_AT_ONCE
+    is_at_once = may_hold_scores and has_all_keys and scores <= MOST_HELD_SCORES
     given = {"query": query, "output": output, "d_output": d_output, "d_residual": d_residual}
     if is_at_once and not scoring.may_hide_every_key:  # With no use for the residual, `forward` need not find it.
         arrays = {name: _grouped(x, kv_heads) for name, x in given.items() if x is not None}

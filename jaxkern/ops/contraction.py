@@ -6,6 +6,7 @@ them. Its derivatives are the same primitive, with the names of the three arrays
 
 import functools
 import itertools
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -82,8 +83,10 @@ def _reference(
     contracting, paired = ((list(map(product.a.index, x)), list(map(product.b.index, x))) for x in (depth, batch))
     operands = a.reshape(product.shape(product.a)), b.reshape(product.shape(product.b))
     multiply = functools.partial(jax.lax.dot_general, dimension_numbers=(contracting, paired), precision=precision)
-    total = summed_in(_summed_type(a.dtype, out_dtype), multiply, *operands, out_dtype)
-    order = (*batch, *(name for name in (*product.a, *product.b) if name not in (*batch, *depth)))
+    rows, columns = ([name for name in own if name not in (*batch, *depth)] for own in (product.a, product.b))
+    count, m, n, k = (math.prod(product.shape(tuple(names))) for names in (batch, rows, columns, depth))
+    total = summed_in(_summed_type(a.dtype, out_dtype), multiply, *operands, out_dtype, (count, m, n, k))
+    order = (*batch, *rows, *columns)
     return [product.reordered(total, order, product.out, product.out_shape)]
 
 

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxkern.ops.arrays import widen
+from jaxkern.plan.gemm_rivals import xla_rounds_once
 
 # "one_gpu" takes each sum whole. On a mesh, XLA would add up parts that a GPU had rounded.
 Place: TypeAlias = Literal["cpu", "one_gpu", "anywhere"]
@@ -26,8 +27,18 @@ def traced_for(place: Place) -> Iterator[None]:
         _place.reset(token)
 
 
-def summed_in(wide: Any, multiply: Callable[..., jax.Array], a: jax.Array, b: jax.Array, out_dtype: Any) -> jax.Array:
-    """`multiply(a, b)`, summed in `wide` and rounded once. `multiply` also takes a `preferred_element_type`."""
+def summed_in(
+    wide: Any,
+    multiply: Callable[..., jax.Array],
+    a: jax.Array,
+    b: jax.Array,
+    out_dtype: Any,
+    sizes: tuple[int, int, int, int] | None = None,
+) -> jax.Array:
+    """`multiply(a, b)`, summed in `wide` and rounded once. `multiply` also takes a `preferred_element_type`.
+
+    `sizes` are the batch, m, n and k. With them, a GPU may be spared a result in `wide`.
+    """
 
     def plain(a: jax.Array, b: jax.Array) -> jax.Array:
         return multiply(a, b, preferred_element_type=wide)
@@ -37,8 +48,9 @@ def summed_in(wide: Any, multiply: Callable[..., jax.Array], a: jax.Array, b: ja
         return plain(widen(a), widen(b))
 
     place = _place.get()
-    if place == "one_gpu" and a.dtype == out_dtype and a.dtype in (jnp.bfloat16, jnp.float16):
-        # A GPU sums these in float32 anyway. Asked for that type, cuBLAS would leave the rounding to another launch.
+    is_16_bit = a.dtype == out_dtype and a.dtype in (jnp.bfloat16, jnp.float16)
+    if place == "one_gpu" and is_16_bit and sizes and xla_rounds_once(*sizes):
+        # Asked for float32, cuBLAS would leave the rounding to another launch.
         return multiply(a, b, preferred_element_type=out_dtype)
     if place == "one_gpu" or a.dtype != jnp.bfloat16:
         total = plain(a, b)

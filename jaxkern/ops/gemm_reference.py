@@ -75,7 +75,9 @@ def matmul(a: jax.Array, b: jax.Array, wide: Any, precision: Any, out_dtype: Any
     if not jnp.issubdtype(dtype, jnp.floating) or not jnp.issubdtype(summed, jnp.floating):
         dtype = summed
     multiply = functools.partial(jnp.matmul, precision=precision)
-    return summed_in(summed, multiply, a.astype(dtype), b.astype(dtype), out_dtype)
+    batch = math.prod(b.shape[:-2])
+    sizes = batch, a.shape[-2] if batch > 1 else math.prod(a.shape[:-1]), b.shape[-1], a.shape[-1]
+    return summed_in(summed, multiply, a.astype(dtype), b.astype(dtype), out_dtype, sizes)
 
 
 def type_before_epilogue(keywords: Mapping[str, Any], wide: Any) -> Any:

@@ -24,7 +24,7 @@ _LEAST_DEPTH, _MOST_DEPTH, _STAGES = 16, 128, 3
 _MOST_RESIDENTS = 5
 _MOST_LOADED_BY_A_WARP = 3072
 _LOOP_MARGIN = 0.7  # The estimate of a loop over k is the less certain one.
-_XLA_TILE, _XLA_LEAST_SPLIT_DEPTH = 128, 1024
+_XLA_TILE, _XLA_WAVE, _XLA_MOST_UNSPLIT = 128, 132, 1024
 _ASYNC_BYTES = 4  # Smaller pieces pass through registers, and are not loaded ahead.
 
 
@@ -50,11 +50,10 @@ class XlaWeights:
     """On the hopeful side, since its autotuner has many kernels to pick from."""
 
     start: float = 2300.0
-    # For each element of k, while few tiles walk it. Splitting it takes further launches, and passes over memory.
+    # For each element of k, while few tiles walk it. Splitting it takes further launches.
     depth: float = 6.5
     split_start: float = 5000.0
     split_depth: float = 1.0
-    split_passes: float = 2.0
     # Of the tensor cores' peak and of DRAM's time, by whether rows are aligned, even or odd.
     tensor_shares: tuple[float, ...] = (0.65, 0.5, 0.15)
     dram_shares: tuple[float, ...] = (0.85, 1.1, 1.3)
@@ -104,15 +103,21 @@ def _alignment_class(array: Array) -> int:
     return (_piece_bytes(array) < hopper.TMA_ALIGNMENT) + (_piece_bytes(array) < _ASYNC_BYTES)
 
 
+def xla_rounds_once(batch: int, m: int, n: int, k: int) -> bool:
+    """Whether XLA, asked for a 16-bit result, can be counted on to work in float32 until the end.
+
+    It multiplies by a vector in the result's type. And where a long k has few tiles, cuBLAS may add up rounded parts.
+    """
+    tiles = batch * ceil_div(m, _XLA_TILE) * ceil_div(n, _XLA_TILE)
+    return min(m, n) > 1 and (k <= _XLA_MOST_UNSPLIT or tiles >= _XLA_WAVE)
+
+
 def xla_cycles(problem: GemmProblem, target: Target, weights: XlaWeights = XLA_WEIGHTS) -> float:
     """For a product with no epilogue."""
     arrays, batch = (problem.a, problem.b, problem.out), math.prod(problem.batch)
     tensor = hopper.mma_cycles(batch * round_up(problem.m, hopper.WARP_ROWS), problem.n, problem.k) / target.sm_count
     tensor /= weights.tensor_shares[max(map(_alignment_class, arrays))]
     dram = WEIGHTS.kilobyte_of_dram / 1024 * sum(x.bytes * weights.dram_shares[_alignment_class(x)] for x in arrays)
-    tiles = batch * ceil_div(problem.m, _XLA_TILE) * ceil_div(problem.n, _XLA_TILE)
-    if tiles < target.sm_count and problem.k > _XLA_LEAST_SPLIT_DEPTH:
-        dram *= weights.split_passes
     walk = min(weights.depth * problem.k, weights.split_start + weights.split_depth * problem.k)
     return weights.start + slowest(tensor, walk, dram)
 
@@ -127,14 +132,16 @@ def _hopper_cycles(problem: GemmProblem, target: Target) -> float:
 
 @functools.lru_cache(maxsize=1024)
 def faster_rival(problem: GemmProblem, target: Target) -> TritonTile | Literal["xla"] | None:
-    """XLA does not compete where there is an epilogue, which it would run in a launch of its own."""
+    """XLA does not compete where it would need a second launch, for an epilogue or to round a float32 result."""
     problem = fold_batch(problem)
     is_plain = problem.a.itemsize == problem.b.itemsize == 2 and not (problem.gate or problem.ragged)
+    is_plain &= min(problem.m, problem.n) > 1  # The rules weigh a matrix times a vector themselves.
     is_aligned, is_short = _has_whole_lines(problem), problem.k <= _MOST_DEPTH
     if target.arch != "sm_90" or not is_plain or (is_aligned and not (is_short and problem.epilogue)):
         return None
     cycles = _hopper_cycles(problem, target)
-    if not problem.epilogue and xla_cycles(problem, target) < cycles:
+    is_one_launch = not problem.epilogue and xla_rounds_once(math.prod(problem.batch), problem.m, problem.n, problem.k)
+    if is_one_launch and xla_cycles(problem, target) < cycles:
         return "xla"
     tile = _best_triton_tile(problem, target)
     if is_aligned and count_tiles(problem, tile) <= 2 * target.sm_count:  # It wins by running many epilogues at once.

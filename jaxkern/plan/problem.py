@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 MAX_AXIS = 2**31 - 1
+MOST_HELD_SCORES = 2**24  # What attention in XLA may keep from its forward pass, as every layer of a model would.
 
 
 @dataclass(frozen=True)

@@ -142,6 +142,11 @@ def test_large_float32_heads_go_to_xla_where_that_is_faster_unless_a_kernel_is_a
     assert decide(passes[1].forward).implementation == expected[1], "XLA could not reuse the forward pass's scores"
 
 
+def test_a_forward_pass_whose_scores_would_crowd_the_memory_stays_in_triton():
+    problem = backward(attention(8192, 8192, 256, batch=1, dtype="float32"))
+    assert [decide(each).implementation for each in (problem.forward, problem)] == ["triton", "xla"]
+
+
 def test_a_few_tiles_of_keys_are_split_the_sooner_the_more_heads_they_pass_over():
     def parts(heads):
         plan = decide(backward(attention(200, 200, batch=1, heads=heads, kv_heads=1)), L40S).plan

@@ -21,6 +21,10 @@ def lowered_for_h100(function, *arguments):
         return lower_for_cuda(functools.partial(function, implementation="xla"), *arguments)
 
 
+def product_by_dot_general(a, b, **options):
+    return jaxkern.dot_general(a, b, (((1,), (0,)), ((), ())), **options)
+
+
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16], ids=["bf16", "fp16"])
 def test_a_product_with_no_epilogue_has_no_float32_result(dtype):
     def product(a, b, **options):
@@ -32,6 +36,22 @@ def test_a_product_with_no_epilogue_has_no_float32_result(dtype):
     assert not has_float32(jaxkern.gemm)
     assert not has_float32(product)
     assert has_float32(lambda a, b, bias, **options: jaxkern.gemm(a, b, bias=bias, **options), spec(8, dtype=dtype))
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(1, 8, 8), (8, 1, 8), (200, 100, 5001)], ids=["a row", "a column", "a long k"]
+)
+@pytest.mark.parametrize("function", [jaxkern.gemm, product_by_dot_general], ids=["gemm", "dot_general"])
+def test_a_product_that_xla_would_round_along_the_way_keeps_a_float32_result(function, m, n, k):
+    assert "xf32>" in lowered_for_h100(function, spec(m, k), spec(k, n))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 1, 3), (1, 5, 3), (2, 2, 3), (9, 7, 1000), (20, 10, 5001)])
+def test_terms_beyond_the_range_of_fp16_cancel_in_xla(m, n, k):
+    a, b = np.zeros((m, k), np.float16), np.zeros((k, n), np.float16)
+    a[:, [0, 1, -1]], b[[0, 1, -1]] = [300, 1, 300], np.array([300, 1, -300])[:, None]
+    np.testing.assert_array_equal(jax.jit(functools.partial(jaxkern.gemm, implementation="xla"))(a, b), 1)
 
 
 def test_a_product_that_xla_may_divide_stays_in_float32_until_its_parts_are_added():
@@ -56,14 +76,14 @@ def test_the_two_passes_of_attention_share_their_scores():
     assert len(re.findall(r" dot\(", program)) == 6
 
 
-@pytest.mark.parametrize(("keys", "is_in_blocks"), [(2**13, False), (2**13 + 1, True)])
-def test_the_backward_pass_holds_at_most_a_gigabyte_of_scores(keys, is_in_blocks):
-    query, key = spec(2, 2**13, 2, 8), spec(2, keys, 1, 8)
+@pytest.mark.parametrize(("keys", "is_in_blocks"), [(2**11, False), (2**11 + 1, True)])
+def test_the_backward_pass_holds_at_most_64_mib_of_scores(keys, is_in_blocks):
+    query, key = spec(2, 2**11, 2, 8), spec(2, keys, 1, 8)
     assert ("stablehlo.while" in lowered_for_h100(both_passes, query, key, key, query, None)) == is_in_blocks
 
 
 def test_the_backward_pass_in_blocks_takes_every_option(monkeypatch):
-    monkeypatch.setattr(attention_reference, "_MOST_SCORES_AT_ONCE", 0)
+    monkeypatch.setattr(attention_reference, "MOST_HELD_SCORES", 0)
     operands = attention_operands(523, 41, heads=4, kv_heads=2, head_size=8)  # No other test has lowered this shape.
     check_both_passes("xla", *operands, **every_option(2, 4, 523, 41, jnp.bfloat16) | {"q_offset": -490})
 

@@ -35,8 +35,8 @@ def test_a_weight_gradient_with_a_long_k_and_few_tiles_is_split(m, n, target):
     assert best(gemm(m, n, 16384, "TN"), target).parts > 1
 
 
-def test_k_is_split_even_where_the_tiles_would_fill_most_of_a_wave():
-    assert best(gemm(768, 3072, 16384, "TN")).parts > 1
+def test_k_is_left_whole_where_tiles_of_a_good_size_fill_most_of_a_wave():
+    assert best(gemm(768, 3072, 16384, "TN")).parts == 1
 
 
 @each_target
