@@ -9,7 +9,7 @@ import re
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from bench.chart import headline_chart, ratio_chart
 from bench.ratios import measurements, ratio, ratios
@@ -23,7 +23,7 @@ NOMINAL_BANDWIDTHS = {"NVIDIA H100 80GB HBM3": 3.35, "NVIDIA H200": 4.8}
 
 
 class Headline(NamedTuple):
-    """A figure of the README: the geometric mean of a suite's busy ratios, or with `case` that one row's ratio.
+    """A figure of the README: the geometric mean of a suite's ratios, or with `case` that one row's ratio.
 
     Where several rows have the name `case`, the peer is the best of theirs, which is the one with the lowest ratio.
     """
@@ -32,6 +32,7 @@ class Headline(NamedTuple):
     peer: str
     suite: str
     case: str | None = None
+    kind: Literal["busy", "sustained"] = "busy"
 
 
 HEADLINES = (
@@ -46,8 +47,9 @@ HEADLINES = (
     Headline("Grouped GEMM with its gradients", "CUTLASS", "ragged-training"),
     Headline("Block-scaled fp8 GEMM", "cuBLAS", "fp8"),
     Headline("fp8 layer with its gradients", "jaxkern in bf16", "fp8-training"),
-    Headline("Training step, GPT-2 small", "Flax with cuDNN", "steps", "GPT-2 small, B=16 T=1024"),
-    Headline("Training step, Llama-style 1B", "Flax with cuDNN", "steps", "Llama-style 1B, B=2 T=4096"),
+    # Training runs at the power cap, and the busy time of a single step moves by several percent.
+    Headline("Training step, GPT-2 small", "Flax with cuDNN", "steps", "GPT-2 small, B=16 T=1024", "sustained"),
+    Headline("Training step, Llama-style 1B", "Flax with cuDNN", "steps", "Llama-style 1B, B=2 T=4096", "sustained"),
 )
 
 _SECTION = re.compile(r"(?P<begin><!-- begin (?P<name>\S+) -->\n).*?(?P<end><!-- end (?P=name) -->)", re.DOTALL)
@@ -95,11 +97,11 @@ def headline_ratios(headline: Headline, runs: Mapping[str, Run]) -> list[float]:
     """One for each case that counts. A named case has none if any of its peers failed, as that may be the best."""
     rows = runs[headline.suite]["rows"] if headline.suite in runs else []
     if headline.case is None:
-        return list(ratios(rows).get("busy", {}).values())
+        return list(ratios(rows).get(headline.kind, {}).values())
     named = [row for row in rows if row["name"].partition(", against ")[0] == headline.case]  # As failures are named.
     if not named or any("failure" in row for row in named):
         return []
-    return [min(ratio(row["busy_us"]) for row in named)]
+    return [min(ratio(dict(measurements(row))[headline.kind]) for row in named)]
 
 
 def tables(rows: Sequence[Row], card: str, *, pairwise: bool = False) -> list[str]:
