@@ -57,6 +57,7 @@ GROUPS = {
 # What a tool cannot follow, and so is not given.
 LEFT_OUT = {
     ("racecheck", "cluster-sum"): "it does not finish on this kernel, whose sums cross CTAs by `st.async`",
+    ("racecheck", "counter"): "it orders nothing by the fence and `complete_tx` that publish a tile's number",
     ("synccheck", "gathers"): "it miscounts the arrivals of `cp.async.mbarrier.arrive`, and stops the kernel",
 }
 
