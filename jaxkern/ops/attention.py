@@ -24,7 +24,7 @@ from jaxkern.ops.staging import inlined, mesh_axes, on_mesh
 from jaxkern.plan.hopper import MAX_MMA_COLUMNS, TMA_ALIGNMENT
 from jaxkern.plan.problem import ATTENTION_RANKS
 
-_FEW_QUERIES, _SMALL = 16, 64
+_FEW_QUERIES, _FEW_TOKENS, _SMALL_HEAD = 16, 32, 64
 
 
 @overload
@@ -294,7 +294,7 @@ def _attention(
         live = query if "query_starts" in operands else keep_live(query, operands.get("query_lengths"))
         query = times(live, extras.factor)
     value_size = value.shape[-1]
-    if _wants_aligned_heads(policy, sizes.queries, max(query.shape[-1], value_size)):
+    if _wants_aligned_heads(policy, sizes, max(query.shape[-1], value_size)):
         query, key, value = map(with_aligned_heads, (query, key, value))
     output, *residual = ATTENTION(
         policy,
@@ -344,11 +344,13 @@ def _optional_operands(
     return operands
 
 
-def _wants_aligned_heads(policy: Policy, queries: int, head_size: int) -> bool:
+def _wants_aligned_heads(policy: Policy, sizes: _Sizes, head_size: int) -> bool:
     """With few queries the copies would take longer than attention itself, and Triton reads heads of any size."""
     if policy.implementation is not None:
         return policy.implementation != "xla"
-    is_small = queries <= _FEW_QUERIES or max(queries, head_size) <= _SMALL  # Triton spills on larger unaligned tiles.
+    # On larger unaligned tiles, its gradients spill.
+    is_tiny = max(sizes.queries, sizes.keys) <= _FEW_TOKENS and head_size <= _SMALL_HEAD
+    is_small = is_tiny or sizes.queries <= _FEW_QUERIES
     return not is_small or policy.options.strict or policy.options.batch_invariant
 
 

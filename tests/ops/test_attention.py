@@ -186,9 +186,7 @@ def test_scores_may_keep_growing_along_the_keys_in_either_direction(implementati
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("q_len", "kv_len", "head_size"), [(1, 700, 50), (19, 19, 13), (64, 300, 62), (9, 300, 75), (24, 24, 128)]
-)
+@pytest.mark.parametrize(("q_len", "kv_len", "head_size"), [(1, 700, 50), (19, 19, 13), (9, 300, 75), (24, 24, 128)])
 def test_a_few_queries_match_where_dispatch_sends_them_to_triton(q_len, kv_len, head_size):
     operands = attention_operands(q_len, kv_len, heads=4, kv_heads=2, head_size=head_size)
     check_attention_gradients(None, *operands, is_causal=True, q_offset="end")
