@@ -3,7 +3,7 @@
 import math
 
 from jaxkern.dispatch.attention_triton import triton_backward, triton_forward
-from jaxkern.dispatch.hopper import check_hopper
+from jaxkern.dispatch.support import check_hopper, check_positions, check_tile_count
 from jaxkern.dispatch.rules import Request, Rule, Rules, Verdict
 from jaxkern.plan import attention_forward_sm90, attention_short_sm90
 from jaxkern.plan.arithmetic import ceil_div
@@ -12,14 +12,13 @@ from jaxkern.plan.attention_forward_sm90 import best_tiling, plan_forward, reloa
 from jaxkern.plan.attention_short_sm90 import best_schedule, plan_short
 from jaxkern.plan.hopper import MAX_MMA_COLUMNS, MMA_ROWS, TMA_ALIGNMENT
 from jaxkern.plan.plan import Declined
-from jaxkern.plan.problem import MAX_AXIS, AttentionBackwardProblem, AttentionProblem
+from jaxkern.plan.problem import AttentionBackwardProblem, AttentionProblem
 from jaxkern.plan.target import Target
 
 _SMALLEST_TILE = 32
 _MOST_SHORT_QUERIES = 16
 _MOST_MIDDLING_QUERIES = 256
 _MIDDLING_MARGIN = 0.8
-_POSITION_MARGIN = 8192  # Tiles and key blocks reach past the ends of their axes.
 
 
 def _check_support(problem: AttentionProblem, batch: tuple[int, ...], target: Target) -> Declined | None:
@@ -29,13 +28,9 @@ def _check_support(problem: AttentionProblem, batch: tuple[int, ...], target: Ta
     for size in (problem.head_size, problem.value_size):
         if size % multiple or not 0 < size <= MAX_MMA_COLUMNS:
             return Declined(f"takes head sizes that are multiples of {multiple} up to {MAX_MMA_COLUMNS}, not {size}")
-    if problem.queries + problem.keys + _POSITION_MARGIN > MAX_AXIS:
-        return Declined(f"keeps positions in 32 bits, and T + S is {problem.queries + problem.keys}")
     longest = problem.queries if problem.is_paged or problem.query_starts else max(problem.queries, problem.keys)
     tiles = math.prod(batch) * problem.heads * ceil_div(longest, _SMALLEST_TILE)
-    if tiles > MAX_AXIS:
-        return Declined(f"counts tiles in 32 bits, and there could be {tiles}")
-    return None
+    return check_positions(problem.queries + problem.keys) or check_tile_count(tiles)
 
 
 def _sm90_short(problem: AttentionProblem, target: Target, request: Request) -> Verdict:

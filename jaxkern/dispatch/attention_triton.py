@@ -3,6 +3,7 @@
 import math
 
 from jaxkern.dispatch.rules import Request, Verdict
+from jaxkern.dispatch.support import POSITION_MARGIN, check_positions, check_tile_count
 from jaxkern.dispatch.triton_support import as_requested, check_triton
 from jaxkern.plan.attention_backward_triton import plan_backward
 from jaxkern.plan.attention_forward_triton import plan_forward
@@ -15,7 +16,6 @@ _LARGEST_HEAD = 256
 _LARGEST_TILE = 128
 _FEWEST_QUERIES_FOR_XLA = 64
 _MOST_SCORES_FOR_XLA = 2**28  # A gigabyte of them.
-_POSITION_MARGIN = 8192  # Tiles and blocks reach past the ends of their axes.
 
 
 def _check_support(problem: AttentionProblem, target: Target) -> Declined | None:
@@ -25,9 +25,9 @@ def _check_support(problem: AttentionProblem, target: Target) -> Declined | None
         if not 0 < size <= _LARGEST_HEAD:
             return Declined(f"takes head sizes from 1 to {_LARGEST_HEAD}, not {size}")
     positions = problem.query.shape[-3] + problem.keys
-    if positions + _POSITION_MARGIN > MAX_AXIS:
-        return Declined(f"keeps positions in 32 bits, and T + S is {positions}")
-    if problem.query_starts and positions + _POSITION_MARGIN + problem.batch[-1] * _LARGEST_TILE > MAX_AXIS:
+    if declined := check_positions(positions):
+        return declined
+    if problem.query_starts and positions + POSITION_MARGIN + problem.batch[-1] * _LARGEST_TILE > MAX_AXIS:
         return Declined(f"keeps positions in 32 bits, with a spare tile for each of {problem.batch[-1]} sequences")
     return None
 
@@ -59,8 +59,7 @@ def _no_tile(target: Target) -> Declined:
 
 
 def _within_grid(plan: Plan) -> Verdict:
-    ctas = max(math.prod(launch.grid) for launch in plan.launches)
-    return plan if ctas <= MAX_AXIS else Declined(f"counts tiles in 32 bits, and there are {ctas}")
+    return check_tile_count(max(math.prod(launch.grid) for launch in plan.launches)) or plan
 
 
 def triton_forward(problem: AttentionProblem, target: Target, request: Request) -> Verdict:

@@ -1,6 +1,7 @@
 """The rule of Blackwell's GEMM, which only `options(experimental=True)` admits."""
 
 from jaxkern.dispatch.rules import Request, Verdict
+from jaxkern.dispatch.support import check_algorithm, check_arch, check_epilogue_types
 from jaxkern.plan.blackwell import PAIR, SCALE_DEPTH, SCALE_TYPE
 from jaxkern.plan.gemm_sm100 import best_tile, count_tiles, plan_gemm, widths
 from jaxkern.plan.hopper import ELEMENT_TYPES, FLOAT_TYPES
@@ -32,19 +33,16 @@ def _check_support(problem: GemmProblem) -> Declined | None:
         return declined
     if not problem.has_fp8 and problem.a.dtype not in ELEMENT_TYPES:
         return Declined(f"takes {', '.join(ELEMENT_TYPES)} or scaled fp8 operands, not {problem.a.dtype}")
-    if problem.algorithm is not None:
-        return Declined(f"has one algorithm, and precision names {problem.algorithm}")
-    for name, array in (("result", problem.out), ("bias", problem.bias), ("residual", problem.residual)):
-        if array and array.dtype not in FLOAT_TYPES:
-            return Declined(f"takes a {name} of {', '.join(FLOAT_TYPES)}, not {array.dtype}")
+    if declined := check_algorithm(problem.algorithm) or check_epilogue_types(problem, FLOAT_TYPES):
+        return declined
     if (ctas := PAIR * count_tiles(problem, min(widths(problem)))) > MAX_AXIS:
         return Declined(f"launches a pair of CTAs for each tile, and there could be {ctas}")
     return None
 
 
 def decide_pair(problem: GemmProblem, target: Target, request: Request) -> Verdict:
-    if target.arch != "sm_100":
-        return Declined(f"needs an sm_100 GPU, and {target.name} is {target.arch}")
+    if declined := check_arch(target, "sm_100"):
+        return declined
     if not request.experimental:
         return Declined("has never run on a GPU, so it needs options(experimental=True)")
     if declined := _check_support(problem):

@@ -2,7 +2,7 @@
 
 import math
 
-from jaxkern.dispatch.hopper import check_hopper
+from jaxkern.dispatch.support import check_epilogue_types, check_hopper, check_tile_count
 from jaxkern.dispatch.rules import Request, Verdict
 from jaxkern.plan.gemm_copies import for_hopper
 from jaxkern.plan.gemm_cost import best_tiles
@@ -19,11 +19,9 @@ from jaxkern.plan.target import Target
 def check_support(problem: GemmProblem, target: Target) -> Declined | None:
     if declined := check_hopper(target, problem.wide_type or "bfloat16", problem.algorithm):
         return declined
-    for name, array in (("result", problem.out), ("bias", problem.bias), ("residual", problem.residual)):
-        if array and array.dtype not in FLOAT_TYPES:
-            return Declined(f"takes a {name} of {', '.join(FLOAT_TYPES)}, not {array.dtype}")
-    if (tiles := cluster_tiles(fold_batch(problem), GemmTile(64, 128 if problem.gate else 64))) > MAX_AXIS:
-        return Declined(f"counts tiles in 32 bits, and there could be {tiles}")
+    most_tiles = cluster_tiles(fold_batch(problem), GemmTile(64, 128 if problem.gate else 64))
+    if declined := check_epilogue_types(problem, FLOAT_TYPES) or check_tile_count(most_tiles):
+        return declined
     if problem.ragged and (matrices := math.prod(problem.batch) * problem.groups) > MAX_AXIS:
         return Declined(f"counts the groups of all batches in 32 bits, and there are {matrices}")
     return None

@@ -3,6 +3,7 @@
 import math
 
 from jaxkern.dispatch.rules import Request, Verdict
+from jaxkern.dispatch.support import check_epilogue_types, check_tile_count
 from jaxkern.dispatch.triton_support import as_requested, check_triton
 from jaxkern.plan.gemm_operands import fold_batch
 from jaxkern.plan.gemm_rewrites import Rewritten
@@ -11,7 +12,7 @@ from jaxkern.plan.gemm_triton import TritonTile, count_tiles, plan_gemm
 from jaxkern.plan.gemm_triton_cost import best_tile, estimate_cycles, pass_cycles, unfused_cycles
 from jaxkern.plan.gemm_triton_fp8 import rewritten_for_triton, varying_depths, widened_type
 from jaxkern.plan.plan import Declined
-from jaxkern.plan.problem import MAX_AXIS, GemmProblem
+from jaxkern.plan.problem import GemmProblem
 from jaxkern.plan.target import Target
 from jaxkern.plan.triton_launch import ELEMENT_TYPES
 
@@ -19,9 +20,8 @@ from jaxkern.plan.triton_launch import ELEMENT_TYPES
 def decide_triton(problem: GemmProblem, target: Target, request: Request) -> Verdict:
     if declined := check_triton(target, widened_type(problem), problem.algorithm):
         return declined
-    for name, array in (("result", problem.out), ("bias", problem.bias), ("residual", problem.residual)):
-        if array and array.dtype not in ELEMENT_TYPES:
-            return Declined(f"takes a {name} of {', '.join(ELEMENT_TYPES)}, not {array.dtype}")
+    if declined := check_epilogue_types(problem, ELEMENT_TYPES):
+        return declined
     is_optional = not (request.insists_on_kernel or problem.ragged)  # XLA's ragged products are several times slower.
     rival = None if request.batch_invariant else faster_rival(problem, target)
     if isinstance(rival, TritonTile):
@@ -42,9 +42,7 @@ def decide_triton(problem: GemmProblem, target: Target, request: Request) -> Ver
 
 def _check_grid(problem: GemmProblem, target: Target, tile: TritonTile) -> Declined | None:
     tiles = max(count_tiles(fold_batch(problem), tile), math.prod(problem.batch) * problem.groups)
-    if tiles + target.sm_count > MAX_AXIS:
-        return Declined(f"counts tiles in 32 bits, and there would be {tiles}")
-    return None
+    return check_tile_count(tiles, spare=target.sm_count)
 
 
 def _check_saving(problem: GemmProblem, rewritten: Rewritten, target: Target, tile: TritonTile) -> Declined | None:

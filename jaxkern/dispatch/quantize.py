@@ -1,19 +1,18 @@
 """The rules of `quantize`."""
 
 from jaxkern.dispatch.rules import Request, Rule, Rules, Verdict
+from jaxkern.dispatch.support import check_arch, check_tile_count
 from jaxkern.dispatch.triton_support import check_triton
 from jaxkern.plan import quantize_sm90, quantize_triton
 from jaxkern.plan.plan import Declined, Plan
-from jaxkern.plan.problem import MAX_AXIS
 from jaxkern.plan.quantize import QuantizeProblem
 from jaxkern.plan.quantize_tiles import EDGE, Tiling, has_kernel
 from jaxkern.plan.target import Target
 
 
 def _sm90(problem: QuantizeProblem, target: Target, request: Request) -> Verdict:
-    if target.arch != "sm_90":
-        return Declined(f"needs an sm_90 GPU, and {target.name} is {target.arch}")
-    return _check_block(problem, quantize_sm90.tiling_of(problem)) or _check_grid(quantize_sm90.plan_quantize(problem))
+    declined = check_arch(target, "sm_90") or _check_block(problem, quantize_sm90.tiling_of(problem))
+    return declined or _check_grid(quantize_sm90.plan_quantize(problem))
 
 
 def _triton(problem: QuantizeProblem, target: Target, request: Request) -> Verdict:
@@ -32,8 +31,7 @@ def _check_block(problem: QuantizeProblem, tiling: Tiling) -> Declined | None:
 
 
 def _check_grid(plan: Plan) -> Plan | Declined:
-    tiles = plan.launches[0].grid[0]
-    return plan if tiles <= MAX_AXIS else Declined(f"counts tiles in 32 bits, and there would be {tiles}")
+    return check_tile_count(plan.launches[0].grid[0]) or plan
 
 
 QUANTIZE_RULES = Rules("quantize", Rule("sm90", "cuda", _sm90), Rule("triton", "triton", _triton))
