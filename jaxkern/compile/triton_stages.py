@@ -12,7 +12,7 @@ from triton.compiler import ASTSource
 
 from jaxkern.compile.triton_arguments import DTYPES, LANGUAGE_LOCK, Namespace, arguments, group, load_function
 from jaxkern.plan.launch import Constants, Kernel, Signature, Typed
-from jaxkern.plan.triton_launch import WARP_THREADS
+from jaxkern.plan.target import WARP_THREADS
 
 # A driver compiles no PTX that is newer than itself, and Triton would write the newest that its assembler knows.
 _PORTABLE_PTX_VERSION = 87

@@ -3,8 +3,8 @@
 import math
 
 from jaxkern.dispatch.attention_triton import triton_backward, triton_forward
-from jaxkern.dispatch.support import check_hopper, check_positions, check_tile_count
 from jaxkern.dispatch.rules import Request, Rule, Rules, Verdict
+from jaxkern.dispatch.support import check_hopper, check_positions, check_tile_count
 from jaxkern.plan import attention_forward_sm90, attention_short_sm90
 from jaxkern.plan.arithmetic import ceil_div
 from jaxkern.plan.attention_backward_sm90 import best_sweeps, plan_backward

@@ -2,8 +2,8 @@
 
 import math
 
-from jaxkern.dispatch.support import check_epilogue_types, check_hopper, check_tile_count
 from jaxkern.dispatch.rules import Request, Verdict
+from jaxkern.dispatch.support import check_epilogue_types, check_hopper, check_tile_count
 from jaxkern.plan.gemm_copies import for_hopper
 from jaxkern.plan.gemm_cost import best_tiles
 from jaxkern.plan.gemm_operands import fold_batch

@@ -9,6 +9,10 @@ def round_up(value: int, multiple: int) -> int:
     return ceil_div(value, multiple) * multiple
 
 
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
 def most_pieces(total: int, groups: int, size: int) -> int:
     """The most pieces of up to `size` that the groups can take. Each that is not empty may end in a partial one."""
     return (total + min(groups, total) * (size - 1)) // size

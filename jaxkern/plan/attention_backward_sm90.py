@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 
 from jaxkern.plan import hopper
 from jaxkern.plan.arena import Arena
-from jaxkern.plan.arithmetic import ceil_div, round_up
+from jaxkern.plan.arithmetic import ceil_div
+from jaxkern.plan.attention_score_gradients import bias_gradient_order, declare_score_gradients
 from jaxkern.plan.attention_scores import (
     bias_ring,
     declare_operands,
@@ -19,29 +20,19 @@ from jaxkern.plan.attention_scores import (
     shift_per_log,
 )
 from jaxkern.plan.attention_sources import Operand, mma_size, tensor_map
-from jaxkern.plan.attention_tiles import (
-    COUNTER,
-    NOMINAL_BATCH,
-    Order,
-    Tiling,
-    kernel_name,
-    pack_arena,
-    result_constants,
-)
+from jaxkern.plan.attention_tiles import NOMINAL_BATCH, Order, Tiling, kernel_name, pack_arena, result_constants
 from jaxkern.plan.hopper import MMA_ROWS
 from jaxkern.plan.launch import Constants, Kernel, Launch, Parameter, Symbol
-from jaxkern.plan.plan import Buffer, Declined, Plan, PlanBuilder, Reduction, overflow
-from jaxkern.plan.problem import Array, AttentionBackwardProblem, broadcast_index, broadcast_terms
-from jaxkern.plan.sum_parts import Epilogue, parts_array, sum_parts
+from jaxkern.plan.plan import Buffer, Declined, Plan, PlanBuilder, overflow
+from jaxkern.plan.problem import Array, AttentionBackwardProblem, broadcast_terms
+from jaxkern.plan.sum_parts import MAX_SPLIT_WAVES, Epilogue, parts_array, sum_parts
 from jaxkern.plan.target import Target
 
 _TILE_ROWS = 2 * MMA_ROWS
 _MAX_LIVE_VALUES = 192
 _MIN_COLUMNS = 32
-_MOST_MODIFIED = (
-    80  # Queries in a block. For more, the compiler fetches a bias or draws further ahead than it can hold.
-)
-_MAX_SPLIT_WAVES = 4  # Bounds the float32 parts to a few tiles for each SM, whatever the problem's size.
+# Queries in a block. For more, the compiler fetches a bias or draws further ahead than it can hold.
+_MOST_MODIFIED = 80
 _TERMS_THREADS, _TERMS_LANES = 128, 4
 _SIDES = ("KeySideRows", "ValueSideRows", "KeySideColumns", "ValueSideColumns")
 
@@ -131,7 +122,7 @@ def candidate_sweeps(sweep: Sweep, target: Target) -> Iterator[Sweep]:
         tiling = replace(sweep.tiling, columns=columns)
         if columns > _MIN_COLUMNS and not replace(sweep, tiling=tiling).fits_registers:
             break
-        most_parts = min(_MAX_SPLIT_WAVES * target.sm_count // tiling.tiles, tiling.problem.queries // columns)
+        most_parts = min(MAX_SPLIT_WAVES * target.sm_count // tiling.tiles, tiling.problem.queries // columns)
         for parts in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32):
             if tiling.suits_segments and (parts == 1 or (tiling.transposed and parts <= most_parts)):
                 yield replace(sweep, tiling=replace(tiling, parts=parts))
@@ -226,36 +217,11 @@ def _sweep_launch(
     )
 
 
-def declare_score_gradients(
-    builder: PlanBuilder, problem: AttentionBackwardProblem, tiling: Tiling
-) -> list[Buffer | None]:
-    """The float32 arrays of `score_gradients.cuh`."""
-    d_bias = d_slopes = None
-    if problem.d_bias:
-        *outer, queries, keys = problem.d_bias.shape
-        shape = (*outer, queries if queries > 1 else tiling.rows, round_up(keys, tiling.columns))
-        d_bias = builder.accumulator(Array(shape, "float32", 4), Reduction(problem.d_bias.shape, problem.d_bias))
-    if problem.d_slopes:
-        *batch, heads = problem.d_slopes.shape
-        by_query = Array((*problem.batch, problem.forward.queries, heads), "float32", 4)
-        d_slopes = builder.accumulator(by_query, Reduction((*batch, 1, heads), problem.d_slopes))
-    return [d_bias, d_slopes]
-
-
 def _order(problem: AttentionBackwardProblem, tiling: Tiling, target: Target, deterministic: bool) -> Order:
-    """Only the gradient of a bias has a sum whose order could vary. It is fixed if one CTA makes all of its terms."""
+    """Only the gradient of a bias has a sum whose order could vary."""
     if not (deterministic and problem.d_bias and not tiling.transposed):
         return tiling.order(target)
     return bias_gradient_order(problem, tiling, target)
-
-
-def bias_gradient_order(problem: AttentionBackwardProblem, tiling: Tiling, target: Target) -> Order:
-    assert problem.d_bias
-    *batch, heads, queries, _ = problem.d_bias.shape
-    terms = broadcast_terms(batch, problem.batch)
-    return tiling.order(
-        target, lambda index, head, row: (broadcast_index(index, terms), head % heads, row * (queries > 1))
-    )
 
 
 def plan_backward(
@@ -292,7 +258,7 @@ def plan_backward(
         finals = written = [key_side if sweep.key_side else None, d_value if sweep.value_side else None]
         if tiling.parts > 1:
             written = [final and builder.scratch(parts_array(tiling.parts, final.array)) for final in finals]
-        counter = builder.scratch(COUNTER, cleared=True) if order.counted else None
+        counter = builder.scratch(hopper.TILE_COUNTER, cleared=True) if order.counted else None
         gathered = (None, None) if tiling.transposed else score_gradients
         further = (*map(hopper.pointer, (terms, table or counter)), *score_parameters(tiling, buffers, summary))
         builder.launch(_sweep_launch(sweep, layout, order, inputs, written, gathered, further), layout.arena)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from jaxkern.plan.arithmetic import round_up
-from jaxkern.plan.attention_backward_sm90 import bias_gradient_order, declare_score_gradients
+from jaxkern.plan.attention_score_gradients import bias_gradient_order, declare_score_gradients
 from jaxkern.plan.attention_scores import declare_operands, declare_summary, per_head
 from jaxkern.plan.attention_tiles import Order
 from jaxkern.plan.attention_triton_cost import Work, shared_bytes
@@ -128,7 +128,7 @@ def plan_backward(
     *,
     deterministic: bool = False,
 ) -> Plan:
-    """The sweep over keys, if there is one, comes first."""
+    """The sweep for dQ, if there is one, comes first."""
     forward, builder, first = problem.forward, PlanBuilder(), sweeps[0][1]
     buffers = declare_operands(builder, forward)
     for name in ("output", "residual", "d_output", "d_residual"):

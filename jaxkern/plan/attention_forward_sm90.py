@@ -20,14 +20,7 @@ from jaxkern.plan.attention_scores import (
 )
 from jaxkern.plan.attention_short_sm90 import ShortSchedule, launch_short
 from jaxkern.plan.attention_sources import Operand, mma_size, page_parameters, pages_of, tensor_map
-from jaxkern.plan.attention_tiles import (
-    COUNTER,
-    NOMINAL_BATCH,
-    Tiling,
-    kernel_name,
-    pack_arena,
-    result_constants,
-)
+from jaxkern.plan.attention_tiles import NOMINAL_BATCH, Tiling, kernel_name, pack_arena, result_constants
 from jaxkern.plan.hopper import MMA_ROWS, PANEL_COLUMNS
 from jaxkern.plan.launch import Constants, Kernel, Launch
 from jaxkern.plan.plan import Declined, Plan, PlanBuilder, overflow
@@ -138,7 +131,7 @@ def plan_forward(tiling: Tiling, target: Target, short: ShortSchedule | None = N
     summary = declare_summary(builder, tiling, buffers)
     table = builder.table(order.table) if order.table else None
     buffers |= declare_results(builder, problem)
-    counter = builder.scratch(COUNTER, cleared=True) if order.counted else None
+    counter = builder.scratch(hopper.TILE_COUNTER, cleared=True) if order.counted else None
 
     constants = Constants.of(
         **tiling.constants(order, arena, _live_values(tiling)),

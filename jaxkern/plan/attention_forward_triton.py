@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from jaxkern.plan.arithmetic import ceil_div
+from jaxkern.plan.arithmetic import ceil_div, power_of_two
 from jaxkern.plan.attention_scores import declare_operands, declare_results, declare_summary, per_head
 from jaxkern.plan.attention_sources import pages_of
 from jaxkern.plan.attention_triton_cost import FORWARD, shared_bytes
@@ -11,7 +11,6 @@ from jaxkern.plan.attention_triton_tiles import (
     TritonTiling,
     launch_tiles,
     layout,
-    power_of_two,
     row_constants,
     streamed,
     turned,

@@ -89,14 +89,23 @@ def bias_ring(tiling: Tiling) -> hopper.Ring:
     return hopper.Ring("bias", _BIAS_STAGES, panels * _bias_panel_bytes(rows))
 
 
+def summary_sources(buffers: Mapping[str, Buffer]) -> tuple[int | None, tuple[int, int] | None]:
+    """The numbers of the mask and of the segment ids, from which XLA makes a table."""
+    mask, queries, keys = map(buffers.get, ("mask", "query_segments", "key_segments"))
+    return mask.number if mask else None, (queries.number, keys.number) if queries and keys else None
+
+
+def summary_batch(problem: AttentionProblem) -> tuple[int, ...]:
+    sources = (problem.mask, problem.query_segments, problem.key_segments)
+    return tuple(map(max, zip(*(array.shape[: len(problem.batch)] for array in sources if array), strict=True)))
+
+
 def declare_summary(builder: PlanBuilder, tiling: Tiling, buffers: Mapping[str, Buffer]) -> Buffer | None:
     if not tiling.problem.is_summarised:
         return None
-    numbers = {name: buffer.number for name, buffer in buffers.items()}
     summary = BlockSummary(
         _summary_array(tiling),
-        mask=numbers.get("mask"),
-        segments=(numbers["query_segments"], numbers["key_segments"]) if "key_segments" in numbers else None,
+        *summary_sources(buffers),
         block=_block_shape(tiling),
         query_shift=-min(tiling.first_rows[0], tiling.first_rows[-1]),
         transposed=tiling.transposed,
@@ -106,11 +115,8 @@ def declare_summary(builder: PlanBuilder, tiling: Tiling, buffers: Mapping[str, 
 
 def _summary_array(tiling: Tiling) -> Array:
     problem = tiling.problem
-    sources = (problem.mask, problem.query_segments, problem.key_segments)
-    batches = [array.shape[: len(tiling.batch)] for array in sources if array]
     heads = tiling.row_heads if problem.mask and problem.mask.shape[-3] > 1 else 1
-    blocks = ceil_div(tiling.all_columns, tiling.columns)
-    return Array((*map(max, zip(*batches, strict=True)), heads, len(tiling.first_rows), blocks), "uint8", 1)
+    return Array((*summary_batch(problem), heads, len(tiling.first_rows), tiling.blocks), "uint8", 1)
 
 
 def per_head(batch: tuple[int, ...], array: Array | None, *, has_heads: bool = True, **more: Constant) -> Constants:
@@ -194,7 +200,7 @@ def score_constants(tiling: Tiling, arena: Arena, most_short: int = 0) -> dict[s
             batch,
             _summary_array(tiling) if problem.is_summarised else None,
             tiles=len(tiling.first_rows),
-            blocks=ceil_div(tiling.all_columns, tiling.columns),
+            blocks=tiling.blocks,
             row_shift=-min(tiling.first_rows[0], tiling.first_rows[-1]),
         ),
         "Bias": _bias_constants(tiling, arena),

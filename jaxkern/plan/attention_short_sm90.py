@@ -9,7 +9,14 @@ from jaxkern.plan import hopper
 from jaxkern.plan.arena import Arena, Region
 from jaxkern.plan.arithmetic import ceil_div
 from jaxkern.plan.attention_pieces import KEY_ALIGNMENT, Line, ShortTile, choose_line, choose_tile, for_sharing_an_sm
-from jaxkern.plan.attention_scores import declare_results, modifier_constants, per_head, sequence_constants
+from jaxkern.plan.attention_scores import (
+    declare_results,
+    modifier_constants,
+    per_head,
+    sequence_constants,
+    summary_batch,
+    summary_sources,
+)
 from jaxkern.plan.attention_sources import Operand, mma_size, page_parameters, pages_of
 from jaxkern.plan.attention_tiles import band_constants, kernel_name
 from jaxkern.plan.conversion import convert
@@ -104,23 +111,13 @@ def lay_out(schedule: ShortSchedule, target: Target) -> tuple[tuple[Operand, ...
         )
         tickets = Region("tickets", query_stages * _TICKET_BYTES, 16)
         arena = Arena.pack([*(region for operand in operands for region in operand.regions()), *exchange, tickets])
-        if arena.size <= hopper.shared_limit(target, tile.residents):
+        if arena.size <= target.shared_limit(tile.residents):
             break
     return operands, arena
 
 
 def _key_spans_array(problem: AttentionProblem) -> Array | None:
-    sources = [array for array in (problem.mask, problem.query_segments, problem.key_segments) if array]
-    batches = [array.shape[: len(problem.batch)] for array in sources]
-    return Array((*map(max, zip(*batches, strict=True)), 2), "int32", 4) if sources else None
-
-
-def declare_key_spans(builder: PlanBuilder, problem: AttentionProblem, buffers: Mapping[str, Buffer]) -> Buffer | None:
-    if not (array := _key_spans_array(problem)):
-        return None
-    numbers = {name: buffer.number for name, buffer in buffers.items()}
-    segments = (numbers["query_segments"], numbers["key_segments"]) if problem.query_segments else None
-    return builder.summary(KeySpans(array, numbers.get("mask"), segments, problem.keys))
+    return Array((*summary_batch(problem), 2), "int32", 4) if problem.is_summarised else None
 
 
 def _result_constants(schedule: ShortSchedule) -> dict[str, Constant]:
@@ -226,7 +223,7 @@ def launch_short(
 def plan_short(schedule: ShortSchedule, target: Target) -> Plan | Declined:
     problem, builder = schedule.tile.problem, PlanBuilder()
     buffers = {name: builder.operand(array) for name, array in problem.operands.items()}
-    if key_spans := declare_key_spans(builder, problem, buffers):
-        buffers["key_spans"] = key_spans
+    if key_spans := _key_spans_array(problem):
+        buffers["key_spans"] = builder.summary(KeySpans(key_spans, *summary_sources(buffers), problem.keys))
     buffers |= declare_results(builder, problem)
     return launch_short(builder, schedule, target, buffers) or builder.build(str(schedule))

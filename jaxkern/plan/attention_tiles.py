@@ -15,7 +15,6 @@ from jaxkern.plan.order import balanced_table, deal
 from jaxkern.plan.problem import Array, AttentionProblem
 from jaxkern.plan.target import Target
 
-COUNTER = Array((1,), "int32", 4)
 NOMINAL_BATCH = (64,)  # Tiles are chosen for this one where the real batch must have no bearing on the bits.
 _TILE_OVERHEAD_COLUMNS = 90  # Opening a tile and storing its results take as long as so many columns.
 _LIKELY_SEGMENT_COLUMNS = 768  # Only the device knows. Packed documents are mostly short.
@@ -92,6 +91,28 @@ class Tiling:
         return (after, before) if self.transposed else (before, after)
 
     @property
+    def blocks(self) -> int:
+        return ceil_div(self.all_columns, self.columns)
+
+    @property
+    def has_padding(self) -> bool:
+        return (self.problem.query_lengths if self.transposed else self.problem.key_lengths) is not None
+
+    @property
+    def has_ragged_columns(self) -> bool:
+        return self.has_padding or self.all_columns % self.columns > 0
+
+    @property
+    def costs_differ_by_row(self) -> bool:
+        return self.band != (None, None) or self.problem.is_summarised
+
+    @property
+    def shares_bias(self) -> bool:
+        """A bias that the batch shares is larger than any keys and values, so it is what should stay in the L2."""
+        bias = self.problem.bias
+        return bias is not None and math.prod(bias.shape[:-3]) == 1 < bias.shape[-2]
+
+    @property
     def on_grid(self) -> bool:
         """Whether blocks must start at multiples of their width, and not wherever a tile's columns end."""
         problem = self.problem
@@ -160,12 +181,10 @@ class Tiling:
 
     def order(self, target: Target, together: Callable[[int, int, int], Hashable] | None = None) -> Order:
         """Tiles for which `together(batch, head, first_row)` is equal go to one CTA, in a fixed order."""
-        problem = self.problem
         ctas = min(self.tiles, target.sm_count)
         section = self._section(target)
-        costs_differ_by_row = self.band != (None, None) or problem.is_summarised
-        needs_balance = self.tiles > ctas and (costs_differ_by_row or not self._costs_are_static)
-        needs_balance |= problem.query_starts is not None  # Only the device knows how many tiles there are.
+        needs_balance = self.tiles > ctas and (self.costs_differ_by_row or not self._costs_are_static)
+        needs_balance |= self.problem.query_starts is not None  # Only the device knows how many tiles there are.
         table = None
         if together:
             groups = self._groups(together)
@@ -175,8 +194,6 @@ class Tiling:
             costs = [self.cost(row, part) for row in self.first_rows for part in range(self.parts)]
             table = balanced_table(costs, self.heads, section, ctas)
         counted = needs_balance and table is None
-        # A bias that the batch shares is larger than any keys and values, so it is what should stay in the L2.
-        shares_bias = problem.bias is not None and math.prod(problem.bias.shape[:-3]) == 1 < problem.bias.shape[-2]
         constants = Constants.of(
             listed=table is not None,
             counted=counted,
@@ -184,8 +201,8 @@ class Tiling:
             tiles=self.tiles,
             heads=self.heads,
             tiles_per_head=len(self.first_rows) * self.parts,
-            band=section if counted and costs_differ_by_row else 1,
-            batch_first=shares_bias and not together,
+            band=section if counted and self.costs_differ_by_row else 1,
+            batch_first=self.shares_bias and not together,
             first_row=self.first_rows.start,
             row_step=self.first_rows.step,
             parts=self.parts,
@@ -218,7 +235,6 @@ class Tiling:
         producer_registers, consumer_registers = hopper.register_split(
             self.consumers, live_values, busy_producer=self.on_grid or order.counted
         )
-        has_padding = (problem.query_lengths if self.transposed else problem.key_lengths) is not None
         return {
             "Element": Symbol(problem.query.dtype),
             "batch": math.prod(self.batch),
@@ -234,8 +250,8 @@ class Tiling:
             "Band": band_constants(self.band),
             "on_grid": self.on_grid,
             "starts_at_zero": before is None and self.parts == 1 and not problem.is_summarised,
-            "scrubs_padding": self.on_grid and has_padding,
-            "masks_past_end": self.on_grid and (has_padding or self.all_columns % self.columns > 0),
+            "scrubs_padding": self.on_grid and self.has_padding,
+            "masks_past_end": self.on_grid and self.has_ragged_columns,
             "masks_below_zero": self._masks_below_zero(),
             "has_unseeing_rows": self._has_unseeing_rows(),
             "consumers": self.consumers,
@@ -288,6 +304,6 @@ def result_constants(array: Array, present: bool = True) -> Constants:
     return Constants.of(present=present, Element=Symbol(array.dtype), size=size, columns=mma_size(size))
 
 
-def kernel_name(kind: str, problem: AttentionProblem, rows: int, columns: int) -> str:
+def kernel_name(kind: str, problem: AttentionProblem, rows: int, columns: int, family: str = "sm90") -> str:
     shape = f"{problem.query.dtype}_t{problem.queries}_s{problem.keys}_h{problem.head_size}"
-    return f"jaxkern_attention_{kind}_sm90_{shape}{'_causal' * problem.is_causal}_{rows}x{columns}"
+    return f"jaxkern_attention_{kind}_{family}_{shape}{'_causal' * problem.is_causal}_{rows}x{columns}"

@@ -10,14 +10,11 @@ from typing import NamedTuple, TypeAlias
 from jaxkern.plan.arithmetic import ceil_div
 from jaxkern.plan.attention_scores import reserved_registers
 from jaxkern.plan.attention_triton_tiles import LEAST_SIDE, TritonTiling, width
+from jaxkern.plan.hopper import MMA_ROWS
 from jaxkern.plan.problem import AttentionBackwardProblem, AttentionProblem
-from jaxkern.plan.target import Target
-from jaxkern.plan.triton_launch import WARP_THREADS
+from jaxkern.plan.target import SM_REGISTERS, THREAD_REGISTERS, WARP_THREADS, Target
 
-_WARPGROUP_ROWS = 64
 _SMALL_BUFFERS = 1024  # Barriers and reductions.
-_RESERVED_FOR_A_CTA = 1024
-_SM_REGISTERS, _MOST_REGISTERS = 65536, 255
 _MOST_SHORT_QUERIES = 64
 _MOST_SHORT_PACKED = 16
 _MOST_PARTS = 64
@@ -72,17 +69,12 @@ _FOR_SHORT = (Shape(64, 64, 4), Shape(64, 32, 4), Shape(32, 64, 4), Shape(32, 32
 _SMALL = (Shape(32, 64, 8), Shape(32, 32, 4), Shape(16, 32, 4), Shape(16, 16, 4))
 
 
-def _has_warpgroups(target: Target) -> bool:
-    """Whether large products are asynchronous and read shared memory: `wgmma`, or Blackwell's `tcgen05`."""
-    return target.capability is not None and (9, 0) <= target.capability < (12, 0)
-
-
 def _has_tensor_memory(target: Target) -> bool:
-    return _has_warpgroups(target) and target.arch != "sm_90"
+    return target.has_warpgroups and target.arch != "sm_90"
 
 
 def _by_warpgroups(tiling: TritonTiling, target: Target) -> bool:
-    return _has_warpgroups(target) and tiling.tile_rows >= _WARPGROUP_ROWS
+    return target.has_warpgroups and tiling.tile_rows >= MMA_ROWS
 
 
 def _has_fast_products(tiling: TritonTiling, target: Target) -> bool:
@@ -177,7 +169,7 @@ def _shaped(tiling: TritonTiling, shape: Shape, stages: int, target: Target) -> 
         columns=min(shape.columns, width(tiling.all_columns)),
         warps=warps,
         stages=stages,
-        registers=min(_MOST_REGISTERS, _SM_REGISTERS // (shape.ctas * warps * WARP_THREADS) // 8 * 8),
+        registers=min(THREAD_REGISTERS, SM_REGISTERS // (shape.ctas * warps * WARP_THREADS) // 8 * 8),
     )
     if tiling.is_short or not _by_warpgroups(shaped, target):
         return shaped
@@ -191,7 +183,7 @@ def _shapes(tiling: TritonTiling, work: Work, target: Target) -> tuple[Shape, ..
     if tiling.is_short:
         rows = width(tiling.all_rows * problem.heads // problem.kv_heads)
         return tuple(shape for shape in (*_FOR_SHORT, *_SMALL) if shape.rows <= rows)
-    if not _has_warpgroups(target):
+    if not target.has_warpgroups:
         return *_FOR_WARPS, *_SMALL
     is_measured = target.arch == "sm_90" and problem.query.itemsize == 2
     return *_SEVERAL_TO_AN_SM.get(work, ()) * is_measured, *_FOR_WARPGROUPS, *_SMALL
@@ -199,7 +191,7 @@ def _shapes(tiling: TritonTiling, work: Work, target: Target) -> tuple[Shape, ..
 
 def _ctas_in_an_sm(tiling: TritonTiling, work: Work, target: Target) -> int:
     """As far as shared memory decides it."""
-    return (target.shared_bytes + _RESERVED_FOR_A_CTA) // (shared_bytes(tiling, work, target) + _RESERVED_FOR_A_CTA)
+    return target.residents(shared_bytes(tiling, work, target))
 
 
 def _first_that_fits(tiling: TritonTiling, work: Work, target: Target) -> TritonTiling | None:

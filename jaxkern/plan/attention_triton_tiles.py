@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from jaxkern.plan import hopper
-from jaxkern.plan.arithmetic import ceil_div
+from jaxkern.plan.arithmetic import ceil_div, power_of_two
 from jaxkern.plan.attention_scores import (
     modifier_constants,
     needs_exact_shift,
@@ -15,19 +15,15 @@ from jaxkern.plan.attention_scores import (
     shift_per_log,
 )
 from jaxkern.plan.attention_sources import Pages
-from jaxkern.plan.attention_tiles import Order, Tiling, band_constants
+from jaxkern.plan.attention_tiles import Order, Tiling, band_constants, kernel_name
 from jaxkern.plan.launch import Constant, Constants, Launch, Symbol
 from jaxkern.plan.plan import MASK_WORD_BITS, Buffer, PlanBuilder
 from jaxkern.plan.problem import ATTENTION_RANKS, Array, AttentionProblem, broadcast_terms
-from jaxkern.plan.target import Target
-from jaxkern.plan.triton_launch import Argument, has_tma, tiles_of, triton_launch
+from jaxkern.plan.target import THREAD_REGISTERS, Target
+from jaxkern.plan.triton_launch import Argument, tiles_of, triton_launch
 
 LEAST_SIDE = 16  # Of a product.
 _WIDEST_BAND = 2**32  # From here on a bound hides nothing, whatever the offset.
-
-
-def power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
 
 
 def width(size: int) -> int:
@@ -46,7 +42,7 @@ class TritonTiling(Tiling):
 
     warps: int = 4
     stages: int = 2
-    registers: int = 255  # Left to itself, the assembler may spill thousands of bytes to fit more CTAs.
+    registers: int = THREAD_REGISTERS  # Left to itself, the assembler may spill thousands of bytes to fit more CTAs.
     tma: bool = False
     turns: bool = False
     tile_heads: int = 1
@@ -95,36 +91,25 @@ class TritonTiling(Tiling):
     def most_blocks(self) -> int:
         """That a tile can see."""
         before, after = self.band
-        blocks = ceil_div(self.all_columns, self.columns)
         if before is None or after is None:
-            return blocks
-        return min(blocks, ceil_div(before + self.rows + after - 1, self.columns) + 1)
-
-    @property
-    def has_padding(self) -> bool:
-        return (self.problem.query_lengths if self.transposed else self.problem.key_lengths) is not None
-
-    @property
-    def has_ragged_columns(self) -> bool:
-        return self.has_padding or self.all_columns % self.columns > 0
+            return self.blocks
+        return min(self.blocks, ceil_div(before + self.rows + after - 1, self.columns) + 1)
 
     def uses_tma(self, array: Array, target: Target) -> bool:
         """Whether blocks of this array can go by TMA, which would read padding and a narrow head's neighbour."""
         size = array.shape[-1]
-        return self.tma and has_tma(target) and size == width(size) and not (self.has_padding or self.problem.is_paged)
+        return self.tma and target.has_tma and size == width(size) and not (self.has_padding or self.problem.is_paged)
 
     def order_constants(self, target: Target, listed: Order | None) -> Constants:
         """The sections of `Tiling`, which the GPU's own scheduler deals out."""
-        problem = self.problem
         if listed:
             section = 1
         elif self.is_short or self.searches:
             section = self.row_heads  # Their keys lie side by side in memory.
-        elif self.band != (None, None) or problem.is_summarised:
+        elif self.costs_differ_by_row:
             section = replace(self, parts=1)._section(target)
         else:
             section = 1
-        shares_bias = problem.bias is not None and math.prod(problem.bias.shape[:-3]) == 1 < problem.bias.shape[-2]
         return Constants.of(
             listed=listed is not None,
             searches=self.searches,
@@ -132,7 +117,7 @@ class TritonTiling(Tiling):
             heads=self.heads,
             tiles_per_head=len(self.first_rows) * self.parts,
             section=section,
-            batch_first=shares_bias and not listed and not self.is_short,
+            batch_first=self.shares_bias and not listed and not self.is_short,
             first_row=self.first_rows.start,
             row_step=self.first_rows.step,
             parts=self.parts,
@@ -208,7 +193,7 @@ def turned(
     if not tiling.turns:
         return None
     problem, batch, (*_, heads, size) = tiling.problem, tiling.batch, source.array.shape
-    blocks = ceil_div(tiling.all_columns, tiling.columns)
+    blocks = tiling.blocks
     copy = builder.scratch(replace(source.array, shape=(*batch, heads, blocks, width(size), tiling.columns)))
     name = "query_lengths" if tiling.transposed else "key_lengths"
     constants = Constants.of(
@@ -248,14 +233,14 @@ def _tile_constants(tiling: TritonTiling, summary: Buffer | None) -> dict[str, C
         "tile_heads": tiling.tile_heads,
         "block_columns": tiling.columns,
         "has_ragged_columns": tiling.has_ragged_columns,
-        "blocks": ceil_div(tiling.all_columns, tiling.columns),
+        "blocks": tiling.blocks,
         "turns": tiling.turns,
         "Band": band_constants((before, after)),
         "Summary": per_head(
             batch,
             summary.array if summary else None,
             tiles=len(tiling.first_rows),
-            blocks=ceil_div(tiling.all_columns, tiling.columns),
+            blocks=tiling.blocks,
         ),
         "Mask": per_head(
             batch,
@@ -292,9 +277,8 @@ def launch_tiles(
     operands = {name: buffers.get(name) for name in ATTENTION_RANKS if name not in ("query", "key", "value")}
     if mask := operands["mask"]:
         operands["mask"] = Buffer(mask.number, replace(mask.array, dtype="uint16"))
-    shape = f"{problem.query.dtype}_t{problem.queries}_s{problem.keys}_h{problem.head_size}"
     return triton_launch(
-        f"jaxkern_attention_{kind}_triton_{shape}{'_causal' * problem.is_causal}_{tiling.tile_rows}x{tiling.columns}",
+        kernel_name(kind, problem, tiling.tile_rows, tiling.columns, "triton"),
         function,
         target,
         Constants.of(**_tile_constants(tiling, summary), Order=tiling.order_constants(target, listed), **constants),

@@ -33,7 +33,7 @@ from jaxkern.plan.gemm_tile import (
 )
 from jaxkern.plan.hopper import MMA_ROWS, PANEL_COLUMNS, PANEL_ROW_BYTES, row_padding
 from jaxkern.plan.problem import GemmProblem
-from jaxkern.plan.sum_parts import parts_array
+from jaxkern.plan.sum_parts import MAX_SPLIT_WAVES, parts_array
 from jaxkern.plan.target import Target
 
 FORMS = ("cooperative", "pingpong", "split_k")
@@ -44,7 +44,6 @@ _PARTS = (2, 3, 4, 5, 6, 7, 8, 11, 16, 22, 32)
 _LEAST_ACCUMULATORS = 32
 _SECTOR_BYTES = 32
 _MIN_STEPS_IN_A_PART = 8
-_MAX_SPLIT_WAVES = 4  # Bounds the float32 parts to a few tiles for each SM, whatever the problem's size.
 
 
 @dataclass(frozen=True)
@@ -118,7 +117,7 @@ def candidate_tiles(problem: GemmProblem, target: Target) -> Iterator[GemmTile]:
             yield tile
         ctas = cluster_tiles(problem, tile) * tile.ctas
         if columns % PANEL_COLUMNS == 0 and ctas < target.sm_count and not (problem.gate or problem.ragged):
-            most = min(steps(problem, tile) // _MIN_STEPS_IN_A_PART, _MAX_SPLIT_WAVES * target.sm_count // ctas)
+            most = min(steps(problem, tile) // _MIN_STEPS_IN_A_PART, MAX_SPLIT_WAVES * target.sm_count // ctas)
             yield from (replace(tile, parts=parts) for parts in _PARTS if parts <= most)
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from jaxkern.plan import gemm_skinny_cost, hopper
-from jaxkern.plan.arithmetic import ceil_div, round_up, slowest
+from jaxkern.plan.arithmetic import ceil_div, power_of_two, round_up, slowest
 from jaxkern.plan.gemm_cost import WEIGHTS, best_tiles, copying_cycles, dram_cycles, total_cycles
 from jaxkern.plan.gemm_operands import fold_batch
 from jaxkern.plan.gemm_skinny_sm90 import MAX_COLUMNS, MAX_ROWS, for_skinny
@@ -91,7 +91,7 @@ def triton_cycles(
 
 def _best_triton_tile(problem: GemmProblem, target: Target) -> TritonTile:
     """Of those that read the operands as they are stored."""
-    depth = min(max(1 << (problem.k - 1).bit_length(), _LEAST_DEPTH), _MOST_DEPTH)
+    depth = min(max(power_of_two(problem.k), _LEAST_DEPTH), _MOST_DEPTH)
     tiles = (TritonTile(rows, columns, depth, warps, _STAGES, as_stored=True) for rows, columns, warps in _SHAPES)
     best = min(tiles, key=lambda tile: triton_cycles(problem, target, tile))
     # A lone step is not loaded ahead, and passes through registers. The largest is a tenth faster in more threads.

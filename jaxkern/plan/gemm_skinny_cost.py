@@ -141,7 +141,7 @@ def candidate_tiles(
             tile, own_steps = replace(whole, parts=parts), ceil_div(steps, parts)
             shares_sms = tiles > cluster_slots(target, parts) and has_registers(problem, tile, 2)
             for residents in range(1, 2 + shares_sms):
-                fitting = (hopper.shared_limit(target, residents) - inbox_bytes(problem, tile) - spare) // stage_bytes
+                fitting = (target.shared_limit(residents) - inbox_bytes(problem, tile) - spare) // stage_bytes
                 if fitting >= min(_MIN_STAGES, own_steps):
                     useful = max(_MIN_STAGES, _USEFUL_RING_BYTES // (residents * b_bytes))
                     yield replace(tile, stages=min(fitting, useful, own_steps, _MAX_STAGES)), residents

@@ -18,7 +18,7 @@ from jaxkern.plan.layout import LANES, Layout, blocked, mma_accumulator
 from jaxkern.plan.order import raster_band
 from jaxkern.plan.plan import Declined, Plan, PlanBuilder, overflow
 from jaxkern.plan.problem import FP8_TYPES, MAX_AXIS, GemmProblem, broadcast_terms
-from jaxkern.plan.target import Target
+from jaxkern.plan.target import THREAD_REGISTERS, Target
 
 MAX_ROWS = 128
 MAX_COLUMNS = 3 * MMA_ROWS  # With a fourth warpgroup, a thread would have too few registers for 128 rows.
@@ -26,7 +26,6 @@ PIECE_ROWS = 8
 PIECE_BYTES = PIECE_ROWS * WARP_ROWS * 4
 
 _REGISTERS_OF_A_LANE = 512  # In each quarter of an SM, for all its warps.
-_MAX_REGISTERS = 255
 _REGISTERS_OF_THE_EPILOGUE = 48  # Beside the products, as are the rest.
 _REGISTERS_OF_THE_LOOP = 32
 _REGISTERS_OF_SCALES = 4
@@ -133,7 +132,7 @@ def has_registers(problem: GemmProblem, tile: SkinnyTile, residents: int = 1) ->
     loop = _REGISTERS_OF_THE_LOOP + promotion * promotes(problem) + _REGISTERS_OF_WIDENING * widens(problem)
     needed = round_up(values + max(loop, _REGISTERS_OF_THE_EPILOGUE), 8)
     warps_in_a_quarter = ceil_div(residents * tile.threads // LANES, 4)
-    return needed <= min(_MAX_REGISTERS, _REGISTERS_OF_A_LANE // warps_in_a_quarter)
+    return needed <= min(THREAD_REGISTERS, _REGISTERS_OF_A_LANE // warps_in_a_quarter)
 
 
 def overhang_bytes(problem: GemmProblem, tile: SkinnyTile) -> int:
@@ -234,7 +233,7 @@ def plan_skinny(original: GemmProblem, target: Target, tile: SkinnyTile) -> Plan
         **_tile_constants(problem, target, tile),
         **_operand_constants(problem, tile, arena),
         **epilogue.constants(),
-        residents=2 if arena.size <= hopper.shared_limit(target, 2) and has_registers(problem, tile, 2) else 1,
+        residents=2 if arena.size <= target.shared_limit(2) and has_registers(problem, tile, 2) else 1,
         Operands=ring.constants(arena),
         Sum=Constants.of(warps=tile.storing_warps, data=data, barriers=barriers),
     )

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from jaxkern.plan import blackwell, hopper, tensor_memory
 from jaxkern.plan.arena import Arena, Region
-from jaxkern.plan.arithmetic import ceil_div
+from jaxkern.plan.arithmetic import ceil_div, round_up
 from jaxkern.plan.blackwell import ATOM_BYTES, ATOM_ROWS, PAIR, PAIR_ROWS, SLICES
 from jaxkern.plan.gemm_operands import Operand, declare_buffers, finish_plan, fold_batch
 from jaxkern.plan.gemm_rewrites import Rewritten
@@ -181,7 +181,7 @@ def _lay_out(step: _Step, tile: PairTile, target: Target) -> _Layout:
     # Two accumulators of the widest tile leave no columns for scales. The epilogue's registers are then the second.
     accumulators = 1 if step.scaled and 2 * tile.columns == tensor_memory.COLUMNS else 2
     sums = TensorBuffer("sums", tile.columns, stages=accumulators)
-    stage_bytes = ceil_div(step.bytes, SWIZZLE_PERIOD) * SWIZZLE_PERIOD
+    stage_bytes = round_up(step.bytes, SWIZZLE_PERIOD)
     for stages in range(MAX_STAGES, MIN_STAGES - 1, -1):
         memory = TensorMemory.pack([sums, *(scales.buffer(stages) for scales in step.scales if step.scaled)])
         for slots in (4, 2):
@@ -209,7 +209,7 @@ def _plan(original: GemmProblem, target: Target, tile: PairTile) -> Plan | Decli
     steps = ceil_div(problem.k, step.a.depth)
     a_map = step.a.tensor_map(operands["a"])  # It also fills the places of maps that the kernel does not use.
     scales = [(each, operands[f"{each.side}_scales"]) for each in step.scales if step.scaled]
-    results = (epilogue.out, epilogue.preactivation, epilogue.gate_preactivation)
+    results = epilogue.results.values()
     parameters = (
         a_map,
         step.b.tensor_map(operands["b"]),

@@ -28,7 +28,7 @@ from jaxkern.plan.hopper import row_padding
 from jaxkern.plan.launch import Constant, Constants, Kernel, Launch, Parameter
 from jaxkern.plan.order import even_grid, raster_band
 from jaxkern.plan.plan import Buffer, Declined, Plan, PlanBuilder, overflow
-from jaxkern.plan.problem import Array, GemmProblem
+from jaxkern.plan.problem import GemmProblem
 from jaxkern.plan.sum_parts import Epilogue, parts_array, sum_parts
 from jaxkern.plan.target import Target
 from jaxkern.plan.tile_ring import TileRing
@@ -36,7 +36,6 @@ from jaxkern.plan.tile_ring import TileRing
 _THREADS = (CONSUMERS + 1) * hopper.WARPGROUP_THREADS
 MIN_STAGES, MAX_STAGES = 3, 8
 _MIN_COUNTED_DEPTH, _MIN_COUNTED_WAVES = 512, 24
-_COUNTER = Array((1,), "int32", 4)
 
 
 @dataclass(frozen=True)
@@ -107,7 +106,7 @@ def plan_gemm(
     buffers, final = declare_buffers(builder, original, problem)
     epilogue = Epilogue(builder.scratch(parts_array(tile.parts, problem.out))) if tile.parts > 1 else final
     numbers = counter_ring(problem, tile, schedule)
-    counter = builder.scratch(_COUNTER, cleared=True) if numbers else None
+    counter = builder.scratch(hopper.TILE_COUNTER, cleared=True) if numbers else None
 
     constants = Constants.of(
         **_tile_constants(problem, tile, schedule),
@@ -150,7 +149,7 @@ def _parameters(
     }
     unused = maps["a"]
     parameters: list[Parameter] = [maps["a"], maps["b"], maps.get("gate", unused)]
-    for result in (epilogue.out, epilogue.preactivation, epilogue.gate_preactivation):
+    for result in epilogue.results.values():
         parameters += [hopper.panel_map(result) or unused, hopper.pointer(result)]
     parameters.append(hopper.panel_map(epilogue.residual if stages_residual(problem, tile) else None) or unused)
     others = map(buffers.get, ("a_scales", "b_scales", "gate_scales", "group_sizes", "first_row"))

@@ -17,7 +17,7 @@ from jaxkern.plan.gemm_triton_fp8 import (
     widened_type,
 )
 from jaxkern.plan.gemm_triton_groups import list_spans, tile_rows
-from jaxkern.plan.hopper import row_padding
+from jaxkern.plan.hopper import MMA_ROWS, row_padding
 from jaxkern.plan.launch import Constants, Launch, Symbol
 from jaxkern.plan.order import even_grid, raster_band
 from jaxkern.plan.plan import Buffer, Plan, PlanBuilder
@@ -26,7 +26,6 @@ from jaxkern.plan.sum_parts import Epilogue, parts_array
 from jaxkern.plan.target import Target
 from jaxkern.plan.triton_launch import Argument, tiles_of, triton_launch
 
-WARPGROUP_ROWS = 64
 _BARRIER_BYTES = 1024
 _STORE_BYTES, _NARROWEST_STORE = 32 * 1024, 32
 _SUM_ELEMENTS, _SUM_COLUMNS, _SUM_WARPS = 512, 128, 4
@@ -84,8 +83,7 @@ def stage_bytes(problem: GemmProblem, tile: TritonTile) -> int:
 
 def multiplies_from_shared_memory(problem: GemmProblem, target: Target, rows: int) -> bool:
     """Whether the products are those of Hopper or Blackwell, which read their operands in place."""
-    has_them = target.capability is not None and (9, 0) <= target.capability < (12, 0)
-    return has_them and rows >= WARPGROUP_ROWS and not problem.full_precision
+    return target.has_warpgroups and rows >= MMA_ROWS and not problem.full_precision
 
 
 def copied_operands(problem: GemmProblem, target: Target, tile: TritonTile) -> tuple[bool, bool]:
@@ -317,7 +315,7 @@ def _as_matrices(buffer: Buffer) -> Buffer:
 
 
 def _epilogue_arguments(epilogue: Epilogue, box: tuple[int, ...], target: Target, *, tma: bool) -> Argument:
-    results = {name: getattr(epilogue, name) for name in ("out", "preactivation", "gate_preactivation")}
+    results = epilogue.results
     tiles = {name: buffer and tiles_of(_as_matrices(buffer), box, target, tma=tma) for name, buffer in results.items()}
     return {**tiles, "bias": epilogue.bias, "residual": epilogue.residual}
 

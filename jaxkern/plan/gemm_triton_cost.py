@@ -26,9 +26,8 @@ from jaxkern.plan.gemm_triton import (
 from jaxkern.plan.gemm_triton_fp8 import most_depth, product_itemsize, promotes, varying_depths, widened_type
 from jaxkern.plan.hopper import row_padding
 from jaxkern.plan.problem import GemmProblem
-from jaxkern.plan.sum_parts import parts_array
-from jaxkern.plan.target import Target
-from jaxkern.plan.triton_launch import WARP_THREADS
+from jaxkern.plan.sum_parts import MAX_SPLIT_WAVES, parts_array
+from jaxkern.plan.target import SM_REGISTERS, THREAD_REGISTERS, WARP_THREADS, Target
 
 # Rows, columns and warps. No thread has over 128 accumulators.
 _SHAPES = ((128, 256, 8), (256, 128, 8), (128, 128, 8), (128, 128, 4), (128, 64, 4), (64, 128, 4), (64, 64, 4))
@@ -41,8 +40,6 @@ _SWIZZLE_BYTES = 128  # Products that read shared memory are at their best with 
 _STAGES = (3, 4, 5)
 _PARTS = (2, 3, 4, 6, 8, 12, 16, 24, 32)
 _MIN_STEPS_IN_A_PART = 4
-_MAX_SPLIT_WAVES = 4  # Bounds the float32 parts to a few tiles for each SM, whatever the problem's size.
-_SM_REGISTERS, _THREAD_REGISTERS = 65536, 255
 _ADDRESS_REGISTERS_PER_OPERAND, _OTHER_REGISTERS = 12, 48
 _LEAST_SHARE_OF_CUBLAS = 0.75  # Of its speed, which is what the dense product has on the benchmark's worst shape.
 _INVARIANT_ROWS = 512  # Between decoding and prefill, since one tile must serve both.
@@ -100,7 +97,7 @@ def _registers(problem: GemmProblem, target: Target, tile: TritonTile) -> int:
 
 
 def _resident_ctas(problem: GemmProblem, target: Target, tile: TritonTile) -> int:
-    by_registers = _SM_REGISTERS // (_registers(problem, target, tile) * tile.warps * WARP_THREADS)
+    by_registers = SM_REGISTERS // (_registers(problem, target, tile) * tile.warps * WARP_THREADS)
     return min(by_registers, target.shared_bytes // shared_bytes(problem, target, tile))
 
 
@@ -137,11 +134,11 @@ def candidate_tiles(problem: GemmProblem, target: Target, *, may_split: bool = T
             variants.append(replace(tile, persistent=True))
         if tiles < target.sm_count and may_split:
             steps = part_steps(problem, tile)
-            most = min(steps // _MIN_STEPS_IN_A_PART, _MAX_SPLIT_WAVES * target.sm_count // tiles)
+            most = min(steps // _MIN_STEPS_IN_A_PART, MAX_SPLIT_WAVES * target.sm_count // tiles)
             counts = {ceil_div(steps, ceil_div(steps, parts)) for parts in _PARTS if parts <= most}  # None is empty.
             variants += (replace(tile, parts=parts) for parts in sorted(counts))
         for variant in variants:
-            if _registers(problem, target, variant) <= _THREAD_REGISTERS and _resident_ctas(problem, target, variant):
+            if _registers(problem, target, variant) <= THREAD_REGISTERS and _resident_ctas(problem, target, variant):
                 yield variant
 
 

@@ -18,16 +18,12 @@ _LEAST_DEPTH = 32
 _ROWS_THAT_REPAY_A_COPY = 1024
 
 
-def has_fp8_cores(target: Target) -> bool:
-    return target.capability is not None and target.capability >= (8, 9)
-
-
 def multiplies_fp8(problem: GemmProblem, target: Target) -> bool:
     return _could_multiply_fp8(problem, target) and problem.layout == "nt"
 
 
 def _could_multiply_fp8(problem: GemmProblem, target: Target) -> bool:
-    return has_fp8_cores(target) and all(dtype in FP8_TYPES for dtype in problem.element_types)
+    return target.has_fp8_cores and all(dtype in FP8_TYPES for dtype in problem.element_types)
 
 
 def widened_type(problem: GemmProblem) -> str:
@@ -82,7 +78,7 @@ def rewritten_for_triton(problem: GemmProblem, target: Target, *, invariant: boo
 
 def as_loaded(buffer: Buffer, target: Target) -> Buffer:
     """What Triton cannot convert on this GPU is loaded as bytes. `triton_fp8.py` takes signed ones for e4m3."""
-    values = {} if has_fp8_cores(target) else {"float8_e4m3fn": "int8", "float8_e5m2": "uint8"}
+    values = {} if target.has_fp8_cores else {"float8_e4m3fn": "int8", "float8_e5m2": "uint8"}
     names = {"float8_e8m0fnu": "uint8", **values}
     return Buffer(buffer.number, replace(buffer.array, dtype=names.get(buffer.array.dtype, buffer.array.dtype)))
 

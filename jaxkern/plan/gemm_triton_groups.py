@@ -3,12 +3,12 @@
 import math
 from collections.abc import Mapping
 
-from jaxkern.plan.arithmetic import ceil_div, most_pieces
+from jaxkern.plan.arithmetic import ceil_div, most_pieces, power_of_two
 from jaxkern.plan.launch import Constants
 from jaxkern.plan.plan import Buffer, PlanBuilder
 from jaxkern.plan.problem import Array, GemmProblem
 from jaxkern.plan.sum_parts import Epilogue
-from jaxkern.plan.target import Target
+from jaxkern.plan.target import THREAD_REGISTERS, Target
 from jaxkern.plan.triton_launch import triton_launch
 
 _ENTRY_WORDS = 4
@@ -38,7 +38,7 @@ def list_spans(
         slots = tile_rows(problem, rows)
         share = _CLEARING_WORKERS_PER_SM * target.sm_count // batch
         workers = max(ceil_div(slots, _LISTED_SLOTS), min(share, problem.m * problem.n // _CLEARED_ELEMENTS))
-    chunk = min(max(1 << (problem.groups - 1).bit_length(), _LEAST_CHUNK), _MOST_CHUNK)
+    chunk = min(max(power_of_two(problem.groups), _LEAST_CHUNK), _MOST_CHUNK)
     constants = Constants.of(
         groups=problem.groups,
         extent=problem.m if along_m else problem.k,
@@ -54,7 +54,6 @@ def list_spans(
         first_batch=problem.batch_terms(problem.first_row) if problem.first_row else (),
     )
     spans = builder.scratch(Array((batch, slots, _ENTRY_WORDS), "int32", 4))
-    results = {name: getattr(epilogue, name) for name in ("out", "preactivation", "gate_preactivation")}
     launch = triton_launch(
         f"jaxkern_list_{problem.groups}_groups_triton",
         "triton_groups.list_spans",
@@ -64,13 +63,13 @@ def list_spans(
             "sizes": operands["group_sizes"],
             "first_row": operands.get("first_row"),
             "spans": spans,
-            **(results if along_m else dict.fromkeys(results)),
+            **(epilogue.results if along_m else dict.fromkeys(epilogue.results)),
         },
         grid=(batch * workers, 1, 1),
         warps=_WARPS,
         stages=1,
         shared_bytes=2 * chunk * _LISTED_SLOTS * 8,
-        registers=255,  # Left to itself, the assembler spills to fit more CTAs.
+        registers=THREAD_REGISTERS,  # Left to itself, the assembler spills to fit more CTAs.
     )
     builder.launch(launch)
     return spans

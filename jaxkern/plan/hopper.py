@@ -8,7 +8,6 @@ from jaxkern.plan.arithmetic import round_up
 from jaxkern.plan.launch import Constants, Parameter, Pointer, Scalar, TensorMap
 from jaxkern.plan.plan import Buffer
 from jaxkern.plan.problem import Array
-from jaxkern.plan.target import Target
 
 ARCH = "sm_90a"
 ELEMENT_TYPES = ("bfloat16", "float16")
@@ -27,7 +26,8 @@ PANEL_ROW_BYTES = 128
 PANEL_COLUMNS = 64
 SWIZZLE_PERIOD = 8 * PANEL_ROW_BYTES
 BARRIER_BYTES = 8
-_RESERVED_SHARED_BYTES = 1024  # The system's, beside each CTA's own.
+
+TILE_COUNTER = Array((1,), "int32", 4)
 
 
 def mma_cycles(rows: int, columns: int, depth: int) -> float:
@@ -41,11 +41,6 @@ def register_split(consumers: int, live_values: int, *, busy_producer: bool = Fa
     if consumers == 3:
         return 32, 160
     return (24, 240) if live_values >= 192 + busy_producer else (40, 232)
-
-
-def shared_limit(target: Target, residents: int) -> int:
-    """The most that a CTA may use if so many are to share an SM."""
-    return (target.shared_bytes + _RESERVED_SHARED_BYTES) // residents - _RESERVED_SHARED_BYTES
 
 
 def row_padding(array: Array) -> int:

@@ -21,6 +21,8 @@ import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from jaxkern.plan.arithmetic import power_of_two
+
 LANE_BITS = 5
 LANES = 1 << LANE_BITS
 
@@ -154,7 +156,7 @@ def mma_a_operand(rows: int, columns: int, warps: tuple[int, int] = (1, 1), *, c
 def _mma_tiles(rows: int, columns: int, warps: tuple[int, int], instruction_columns: int) -> Layout:
     if min(rows, columns, *warps) < 1 or rows % 16 or columns % instruction_columns:
         raise ValueError(f"{warps} warps cannot cut {rows} x {columns} into tiles of 16 x {instruction_columns}")
-    rows, columns, down, along = (1 << (count - 1).bit_length() for count in (rows, columns, *warps))
+    rows, columns, down, along = map(power_of_two, (rows, columns, *warps))
     cover = _Cover((rows, columns))
     register = cover.take(_COLUMNS, 2)
     lane = cover.take(_COLUMNS, 4) + cover.take(_ROWS, 8)

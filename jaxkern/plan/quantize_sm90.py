@@ -6,17 +6,16 @@ from dataclasses import asdict, dataclass
 
 from jaxkern.plan import hopper
 from jaxkern.plan.arena import Arena, Region
-from jaxkern.plan.arithmetic import ceil_div, round_up
+from jaxkern.plan.arithmetic import ceil_div, power_of_two, round_up
 from jaxkern.plan.launch import Constants, Kernel, Launch, Symbol
 from jaxkern.plan.plan import Plan, PlanBuilder
 from jaxkern.plan.quantize import QuantizeProblem
 from jaxkern.plan.quantize_tiles import EDGE, Tiling, declare_passes
+from jaxkern.plan.target import SM_REGISTERS, WARP_THREADS
 
 _RUN = 8  # Neighbouring elements of a row that one thread holds.
-_WARP = 32
 _THREADS, _MAX_THREADS = 256, 1024
 _HELD_RUNS = 4  # For each thread, unless the tile is square or a row is too long.
-_SM_REGISTERS = 65536
 # Beside the elements that a thread holds. Transposing takes more, and so do loads of less than a run.
 _SPARE_REGISTERS, _MORE_SPARE_REGISTERS = 32, 48
 _MAX_TILE_BYTES = 128 * _MAX_THREADS  # Half of an SM's registers.
@@ -48,10 +47,10 @@ def choose_threads(tiling: Tiling) -> Threads:
     if tiling.is_square:
         return Threads(EDGE // _RUN, EDGE // _RUN, _RUN)
     row_runs = ceil_div(tiling.tile_columns, _RUN)
-    if row_runs <= _WARP:
-        across = 1 << (row_runs - 1).bit_length()
+    if row_runs <= WARP_THREADS:
+        across = power_of_two(row_runs)
     else:
-        across = min(round_up(ceil_div(row_runs, _HELD_RUNS), _WARP), _MAX_THREADS)
+        across = min(round_up(ceil_div(row_runs, _HELD_RUNS), WARP_THREADS), _MAX_THREADS)
     runs = ceil_div(row_runs, across)
     return Threads(max(_THREADS // across, 1), across, max(_HELD_RUNS // runs, 1), runs)
 
@@ -70,7 +69,11 @@ class _Blocks:
     @property
     def offers_per_block(self) -> int:
         """A block of whole warps gets one offer from each."""
-        return self.threads_per_block // _WARP if self.threads_per_block % _WARP == 0 else self.threads_per_block
+        return (
+            self.threads_per_block // WARP_THREADS
+            if self.threads_per_block % WARP_THREADS == 0
+            else self.threads_per_block
+        )
 
     @property
     def offer_pitch(self) -> int:
@@ -105,7 +108,7 @@ def plan_quantize(problem: QuantizeProblem, threads: Threads | None = None, resi
     held_registers = threads.height * threads.runs * _RUN * problem.x.itemsize // 4
     piece = math.gcd(seen.columns, tiling.tile_columns, _RUN)
     spare_registers = _MORE_SPARE_REGISTERS if problem.transposed or piece < _RUN else _SPARE_REGISTERS
-    most_residents = _SM_REGISTERS // (threads.count * (held_registers + spare_registers))
+    most_residents = SM_REGISTERS // (threads.count * (held_registers + spare_registers))
     residents = residents or max(most_residents, 1)
 
     segments, has_square_block = tiling.segments, tiling.block[0] > 1

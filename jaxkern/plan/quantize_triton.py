@@ -4,13 +4,13 @@ import math
 import struct
 from dataclasses import replace
 
-from jaxkern.plan.arithmetic import ceil_div
+from jaxkern.plan.arithmetic import ceil_div, power_of_two
 from jaxkern.plan.launch import Constants
 from jaxkern.plan.plan import Buffer, Plan, PlanBuilder
 from jaxkern.plan.quantize import FORMATS, QuantizeProblem
 from jaxkern.plan.quantize_tiles import EDGE, Tiling, declare_passes
-from jaxkern.plan.target import Target
-from jaxkern.plan.triton_launch import WARP_THREADS, triton_launch
+from jaxkern.plan.target import WARP_THREADS, Target
+from jaxkern.plan.triton_launch import triton_launch
 
 _TILE_ELEMENTS = 4096  # Unless the tile is square or a row is longer.
 _THREAD_ELEMENTS = 32
@@ -24,7 +24,7 @@ def tiling_of(problem: QuantizeProblem) -> Tiling:
 
 def plan_quantize(problem: QuantizeProblem, target: Target) -> Plan:
     tiling, fp8 = tiling_of(problem), FORMATS[problem.dtype]
-    seen, width = tiling.problem, 1 << (tiling.tile_columns - 1).bit_length()
+    seen, width = tiling.problem, power_of_two(tiling.tile_columns)
     tile_rows = EDGE if tiling.is_square else max(_TILE_ELEMENTS // width, 1)
     constants = Constants.of(
         **tiling.constants(tile_rows),

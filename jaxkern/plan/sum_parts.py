@@ -9,6 +9,7 @@ from jaxkern.plan.launch import Constant, Constants, Kernel, Launch, Symbol
 from jaxkern.plan.plan import Buffer
 from jaxkern.plan.problem import Array, broadcast_terms
 
+MAX_SPLIT_WAVES = 4  # Bounds the float32 parts to a few tiles for each SM, whatever the problem's size.
 _THREADS = 256
 
 
@@ -22,6 +23,11 @@ class Epilogue:
     residual: Buffer | None = None
     activation: str | None = None
     gate_preactivation: Buffer | None = None
+
+    @property
+    def results(self) -> dict[str, Buffer | None]:
+        """In the order in which kernels take them."""
+        return {"out": self.out, "preactivation": self.preactivation, "gate_preactivation": self.gate_preactivation}
 
     def constants(self) -> dict[str, Constant]:
         *_, m, n = self.out.array.shape

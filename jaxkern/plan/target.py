@@ -2,7 +2,11 @@
 
 from dataclasses import dataclass, replace
 
+WARP_THREADS = 32
+SM_REGISTERS, THREAD_REGISTERS = 65536, 255
+
 _KIB, _MIB = 1 << 10, 1 << 20
+_RESERVED_SHARED_BYTES = _KIB  # The system's, beside each CTA's own.
 
 
 @dataclass(frozen=True)
@@ -24,9 +28,30 @@ class Target:
         return "not a CUDA GPU" if self.capability is None else "sm_{}{}".format(*self.capability)
 
     @property
+    def has_fp8_cores(self) -> bool:
+        return self.capability is not None and self.capability >= (8, 9)
+
+    @property
+    def has_tma(self) -> bool:
+        return self.capability is not None and self.capability >= (9, 0)
+
+    @property
+    def has_warpgroups(self) -> bool:
+        """Whether large products are asynchronous and read shared memory: `wgmma`, or Blackwell's `tcgen05`."""
+        return self.capability is not None and (9, 0) <= self.capability < (12, 0)
+
+    @property
     def l2_partition_bytes(self) -> int:
         """The L2 has two halves, and data that all SMs read is held in both."""
         return self.l2_bytes // 2
+
+    def shared_limit(self, residents: int) -> int:
+        """The most shared memory that a CTA may use if so many are to share an SM."""
+        return (self.shared_bytes + _RESERVED_SHARED_BYTES) // residents - _RESERVED_SHARED_BYTES
+
+    def residents(self, shared_bytes: int) -> int:
+        """How many CTAs that use so much shared memory fit in an SM."""
+        return (self.shared_bytes + _RESERVED_SHARED_BYTES) // (shared_bytes + _RESERVED_SHARED_BYTES)
 
 
 NAMED_TARGETS = {

@@ -13,7 +13,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from jaxkern.plan.arena import ALWAYS
-from jaxkern.plan.arithmetic import ceil_div, round_up
+from jaxkern.plan.arithmetic import ceil_div, power_of_two, round_up
 from jaxkern.plan.launch import Constants
 
 COLUMNS = 512
@@ -74,7 +74,7 @@ class Allocation:
         if not self.placements:
             return 0
         end = max(offset + buffer.width for buffer, offset in self.placements)
-        return max(SMALLEST_ALLOCATION, 1 << (end - 1).bit_length())
+        return max(SMALLEST_ALLOCATION, power_of_two(end))
 
     @property
     def freed_early(self) -> bool:

@@ -42,6 +42,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from jaxkern.plan.hopper import TMA_ALIGNMENT
 from jaxkern.plan.launch import (
     Constants,
     Kernel,
@@ -54,12 +55,10 @@ from jaxkern.plan.launch import (
     Typed,
 )
 from jaxkern.plan.plan import Buffer
-from jaxkern.plan.target import Target
+from jaxkern.plan.target import WARP_THREADS, Target
 
 ELEMENT_TYPES = ("bfloat16", "float16", "float32")
-WARP_THREADS = 32
 
-_TMA_ALIGNMENT = 16
 _TMA_RANK = 5
 _TMA_STRIDE_LIMIT = 2**40
 
@@ -79,10 +78,6 @@ class Tiles:
 Argument: TypeAlias = "Buffer | Tiles | Constants | Mapping[str, Argument] | None"
 
 
-def has_tma(target: Target) -> bool:
-    return target.capability is not None and target.capability >= (9, 0)
-
-
 def tiles_of(buffer: Buffer, box: tuple[int, ...], target: Target, *, tma: bool = True, on_grid: bool = False) -> Tiles:
     """Boxes of the buffer's whole shape, which has their rank. They go by TMA if that is wanted and possible.
 
@@ -91,9 +86,9 @@ def tiles_of(buffer: Buffer, box: tuple[int, ...], target: Target, *, tma: bool 
     """
     shape, itemsize = buffer.array.shape, buffer.array.itemsize
     strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-    is_aligned = all(size * itemsize % _TMA_ALIGNMENT == 0 for size in (shape[-1], box[-1]))
+    is_aligned = all(size * itemsize % TMA_ALIGNMENT == 0 for size in (shape[-1], box[-1]))
     is_mappable = is_aligned and 2 <= len(shape) <= _TMA_RANK and strides[0] * itemsize < _TMA_STRIDE_LIMIT
-    uses_tma = tma and has_tma(target) and is_mappable and max(shape) < 2**31
+    uses_tma = tma and target.has_tma and is_mappable and max(shape) < 2**31
     return Tiles(buffer, shape, strides, box, uses_tma, on_grid)
 
 
@@ -118,7 +113,7 @@ def triton_launch(
     signature = _describe(arguments, parameters)
     assert isinstance(signature, Signature)
     options = TritonOptions(signature, warps, stages, registers, target.shared_bytes)
-    arch = target.arch + "a" * has_tma(target)
+    arch = target.arch + "a" * target.has_tma
     source = function if function.count(".") > 1 else f"jaxkern.kernels.{function}"
     kernel = Kernel(name, source, arch, constants, triton=options)
     return Launch(kernel, grid, warps * WARP_THREADS, shared_bytes, tuple(parameters))

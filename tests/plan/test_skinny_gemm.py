@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 
 from jaxkern.plan.gemm_skinny_cost import best_tile, candidate_tiles, cluster_slots
 from jaxkern.plan.gemm_skinny_sm90 import SkinnyTile, for_skinny, plan_skinny
-from jaxkern.plan.hopper import shared_limit
 from jaxkern.plan.problem import MAX_AXIS
 from tests.plan.problems import H100, H100_PCIE, constants, gated, gemm, grouped, scaled, with_fp8_weight
 from tests.plan.strategies import examples, sizes, targets
@@ -30,7 +29,7 @@ def test_any_candidate_covers_the_product_and_stays_within_its_shared_memory(pro
     plan = plan_skinny(problem, target, tile)
     (launch,), (arena,) = plan.launches, plan.arenas
     kernel, ring = constants(launch), constants(launch).Operands
-    assert launch.shared_bytes == arena.size <= shared_limit(target, residents)
+    assert launch.shared_bytes == arena.size <= target.shared_limit(residents)
     assert kernel.residents >= residents
     assert not plan.scratch
 
@@ -71,7 +70,7 @@ def test_any_variant_has_candidates_that_fit_and_await_the_bytes_that_come(probl
     tile, residents = data.draw(st.sampled_from(list(candidate_tiles(problem, H100, invariant=invariant))))
     (launch,) = plan_skinny(problem, H100, tile).launches
     kernel, (a, b, *_, gate) = constants(launch), launch.parameters
-    assert launch.shared_bytes <= shared_limit(H100, residents)
+    assert launch.shared_bytes <= H100.shared_limit(residents)
     loads = [(kernel.A, a, problem.a), (kernel.B, b, problem.b), (kernel.Gate, gate, problem.gate)]
     loaded = sum(layout.boxes * math.prod(each.box) * array.itemsize for layout, each, array in loads if array)
     assert loaded == kernel.Operands.stage_bytes

@@ -1,0 +1,33 @@
+"""Where the gradients of a bias and of ALiBi's slopes are gathered, in CUDA and in Triton."""
+
+from jaxkern.plan.arithmetic import round_up
+from jaxkern.plan.attention_tiles import Order, Tiling
+from jaxkern.plan.plan import Buffer, PlanBuilder, Reduction
+from jaxkern.plan.problem import Array, AttentionBackwardProblem, broadcast_index, broadcast_terms
+from jaxkern.plan.target import Target
+
+
+def declare_score_gradients(
+    builder: PlanBuilder, problem: AttentionBackwardProblem, tiling: Tiling
+) -> list[Buffer | None]:
+    """The float32 arrays of `score_gradients.cuh`."""
+    d_bias = d_slopes = None
+    if problem.d_bias:
+        *outer, queries, keys = problem.d_bias.shape
+        shape = (*outer, queries if queries > 1 else tiling.rows, round_up(keys, tiling.columns))
+        d_bias = builder.accumulator(Array(shape, "float32", 4), Reduction(problem.d_bias.shape, problem.d_bias))
+    if problem.d_slopes:
+        *batch, heads = problem.d_slopes.shape
+        by_query = Array((*problem.batch, problem.forward.queries, heads), "float32", 4)
+        d_slopes = builder.accumulator(by_query, Reduction((*batch, 1, heads), problem.d_slopes))
+    return [d_bias, d_slopes]
+
+
+def bias_gradient_order(problem: AttentionBackwardProblem, tiling: Tiling, target: Target) -> Order:
+    """One CTA makes all the terms of each sum, which fixes their order."""
+    assert problem.d_bias
+    *batch, heads, queries, _ = problem.d_bias.shape
+    terms = broadcast_terms(batch, problem.batch)
+    return tiling.order(
+        target, lambda index, head, row: (broadcast_index(index, terms), head % heads, row * (queries > 1))
+    )
