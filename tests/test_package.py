@@ -163,5 +163,6 @@ def test_the_source_folder_does_not_shadow_the_wheel():
 def test_the_source_folder_finds_its_kernels_and_borrows_the_installed_launcher(monkeypatch):
     monkeypatch.delenv("PYTHONSAFEPATH", raising=False)
     code = "import jaxkern.kernels as k, jaxkern.runtime.launcher as l; l.require(); print(k.__file__, end='')"
-    done = subprocess.run([sys.executable, "-c", code], cwd=CHECKOUT, stdout=subprocess.PIPE, text=True, check=True)
+    command = [sys.executable, "-B", "-c", code]  # Bytecode would touch the source folders, and make would rebuild.
+    done = subprocess.run(command, cwd=CHECKOUT, stdout=subprocess.PIPE, text=True, check=True)
     assert Path(done.stdout).resolve() == CHECKOUT / "kernels/__init__.py"
