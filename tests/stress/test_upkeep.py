@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 
+from tests import fingerprints
 from tests.oracle import assert_same_bits
 from tests.stress import draws, huge, rival
 
@@ -30,6 +31,14 @@ def test_a_random_case_has_a_kernel_and_passes_on_the_reference():
     case = draws.draw("contraction-0")
     assert all(call.kernels for call in case.explain().calls)
     case.run(lambda _: "xla")
+
+
+def test_fingerprints_repeat_and_tell_plans_apart():
+    first, again = (list(fingerprints.lines(["quantized-0"])) for _ in range(2))
+    assert first == again
+    digests = {tuple(line.split()[2:4]): line.split()[-1] for line in first}
+    assert digests["h100", "None"] == digests["h100", "cuda"] != digests["h100", "triton"] != digests["a100", "triton"]
+    assert digests["a100", "cuda"] == "refused"
 
 
 def test_the_host_and_the_device_make_the_same_huge_operand():
