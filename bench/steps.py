@@ -6,11 +6,10 @@ Layers are unrolled. `lax.scan` would compile sooner, but copies every custom ca
 import functools
 import itertools
 import math
-import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +19,7 @@ from numpy.typing import NDArray
 
 from bench import stock
 from bench.results import Row, failed
-from bench.timing import Clock, running_orders
+from bench.timing import Clock, medians_in_turns
 from examples import gpt2_model, llama_model, text
 from examples.backends import Backend, jaxkern_backend
 from examples.training import Batch, State, Trainer, parameter_kind
@@ -28,9 +27,18 @@ from examples.training import Batch, State, Trainer, parameter_kind
 OURS = jaxkern_backend("cuda")
 LEARNING_RATE = 1e-4
 STEPS = 50
-UNTIMED_STEPS = 2  # One loads the kernels, and CUPTI watches the other.
-STEPS_IN_A_TURN = 6
-BRIEF_TURNS = (2, 2)  # The steps in each turn against a peer whose losses are not followed.
+
+
+class Turns(NamedTuple):
+    """What each side runs after the step that loads its kernels: `busy` single steps, then `sustained` turns."""
+
+    busy: int
+    sustained: int
+    steps_in_a_turn: int
+
+
+FULL_TURNS = Turns(busy=7, sustained=7, steps_in_a_turn=6)  # With the first step, these use up `STEPS`.
+BRIEF_TURNS = Turns(busy=5, sustained=2, steps_in_a_turn=2)  # Against a peer whose losses are not followed.
 
 
 @dataclass(frozen=True)
@@ -193,22 +201,25 @@ def _race(
     runs: dict[str, _Run]
     if follow_losses:
         runs = {name: _Run(workload.initial_state(), iter(batches)) for name in steps}
-        turns: Sequence[int] = [STEPS_IN_A_TURN] * ((STEPS - UNTIMED_STEPS) // STEPS_IN_A_TURN)
+        turns = FULL_TURNS
     else:
         # One batch throughout, since the time of a packed one depends on its documents.
         runs = dict.fromkeys(steps, _Run(workload.initial_state(), itertools.repeat(batches[0])))
         turns = BRIEF_TURNS
 
-    busy = {}
+    def busy_seconds(name: str) -> float:
+        return clock.kernel_seconds(lambda: runs[name].advance(steps[name], 1))
+
+    def sustained_seconds(name: str) -> float:
+        start = clock.now()
+        runs[name].advance(steps[name], turns.steps_in_a_turn)
+        return (clock.now() - start) / turns.steps_in_a_turn
+
     for name, step in steps.items():
         runs[name].advance(step, 1)
-        busy[name] = clock.kernel_seconds(functools.partial(runs[name].advance, step, 1))
-    samples: dict[str, list[float]] = {name: [] for name in steps}
-    for count, order in zip(turns, running_orders(list(steps), len(turns)), strict=True):
-        for name in order:
-            start = clock.now()
-            runs[name].advance(steps[name], count)
-            samples[name].append((clock.now() - start) / count)
+    # All busy steps come first: between the sustained turns, CUPTI's pauses would let the card cool.
+    busy = medians_in_turns(steps, busy_seconds, turns.busy)
+    sustained = medians_in_turns(steps, sustained_seconds, turns.sustained)
 
     losses = [[float(loss) for loss in run.losses] for run in runs.values()]
     if not np.isfinite(losses).all():
@@ -217,7 +228,7 @@ def _race(
         name=workload.name,
         flops=workload.flops,
         busy_us={name: round(seconds * 1e6, 2) for name, seconds in busy.items()},
-        sustained_us={name: round(statistics.median(seconds) * 1e6, 2) for name, seconds in samples.items()},
+        sustained_us={name: round(seconds * 1e6, 2) for name, seconds in sustained.items()},
     )
     return times, losses
 

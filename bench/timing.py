@@ -11,7 +11,7 @@ import itertools
 import math
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -125,6 +125,14 @@ def running_orders(names: Sequence[str], rounds: int) -> Iterator[list[str]]:
         yield [*names[first:], *names[:first]]
 
 
+def medians_in_turns(names: Iterable[str], measure: Callable[[str], float], rounds: int) -> dict[str, float]:
+    samples: dict[str, list[float]] = {name: [] for name in names}
+    for order in running_orders(list(samples), rounds):
+        for name in order:
+            samples[name].append(measure(name))
+    return {name: statistics.median(seconds) for name, seconds in samples.items()}
+
+
 class _Race:
     def __init__(self, contenders: Mapping[str, Contender], clock: Clock) -> None:
         self._contenders = contenders
@@ -139,7 +147,7 @@ class _Race:
         calls = {name: min(MOST_CALLS_IN_A_BURST, math.ceil(BURST_SECONDS / first[name])) for name in first}
         longest = max(first[name] * calls[name] for name in first)
         self._clock.sleep(COOL_DOWN_SECONDS * min(1, longest / BURST_SECONDS))
-        return self._medians(lambda name: self._burst(name, calls[name]), rounds)
+        return medians_in_turns(self._contenders, lambda name: self._burst(name, calls[name]), rounds)
 
     def sustained(
         self, busy: Mapping[str, float], rounds: int, round_seconds: float, warm_up_seconds: float
@@ -153,14 +161,7 @@ class _Race:
 
         for name in self._contenders:
             back_to_back(name, warm_up_seconds / len(self._contenders))
-        return self._medians(lambda name: back_to_back(name, round_seconds), rounds)
-
-    def _medians(self, measure: Callable[[str], float], rounds: int) -> dict[str, float]:
-        samples: dict[str, list[float]] = {name: [] for name in self._contenders}
-        for order in running_orders(list(self._contenders), rounds):
-            for name in order:
-                samples[name].append(measure(name))
-        return {name: statistics.median(seconds) for name, seconds in samples.items()}
+        return medians_in_turns(self._contenders, lambda name: back_to_back(name, round_seconds), rounds)
 
     def _burst(self, name: str, calls: int) -> float:
         seconds = self._clock.kernel_seconds(lambda: self._run(name, calls))

@@ -1,6 +1,7 @@
 """The benchmark of a whole training step, at tiny sizes, and its real cases as they are planned for an H100."""
 
 import dataclasses
+import types
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from bench.timing import Clock
 from examples import llama_model
 from examples.backends import Backend, jaxkern_backend
 from examples.training import Trainer
+from tests.benchmarks.fake_card import FakeCard
 
 TINY = llama_model.Config(vocabulary=64, width=32, layers=1, heads=2, kv_heads=1, hidden=32)
 PACKED = steps.Workload("Tiny", TINY, 8, 32, longest_document=16)
@@ -42,6 +44,26 @@ def test_a_run_times_each_peer_and_fails_only_the_one_that_breaks(monkeypatch):
     assert gap["value"] < noise["value"]
     assert broken["failure"].startswith("ZeroDivisionError")
     assert "| Tiny, B=8 T=32, packed | Flax | 1000.0 / " in report.tables([times], "A card", pairwise=True)[0]
+
+
+def test_busy_time_is_a_median_of_steps_in_turns_and_each_side_trains_once_on_every_batch():
+    card, order = FakeCard(), []
+
+    def stand_in(name, seconds):
+        def step(state, batch):
+            order.append(name)
+            card.busy += seconds * (2 if batch in (1, 7) else 1)  # The first and the last that CUPTI watches.
+            card.wall += 1.5 * seconds
+            return state, batch
+
+        return step
+
+    workload = types.SimpleNamespace(name="", flops=1, batches=list(range(steps.STEPS)), initial_state=tuple)
+    times, losses = steps._race(workload, {"a": stand_in("a", 0.1), "b": stand_in("b", 0.2)}, True, card)
+    assert times["busy_us"] == {"a": 100_000, "b": 200_000}
+    assert times["sustained_us"] == {"a": 150_000, "b": 300_000}
+    assert "".join(order[2:10]) == "abbaabba"
+    assert losses == [workload.batches] * 2
 
 
 def test_loss_curves_must_fall_and_be_closer_than_their_noise():
