@@ -1,21 +1,28 @@
-"""Forward attention: jaxkern's CUDA kernels against cuDNN."""
+"""Forward attention: jaxkern's kernels against cuDNN, or against XLA."""
 
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 from numpy.typing import NDArray
 
 import jaxkern
-from bench.case import Case, sampled_rows
+from bench.case import Case, case_name, normal_arrays, sampled_rows
+
+Peer: TypeAlias = Literal["cuDNN", "XLA"]
 
 
 @dataclass(frozen=True)
 class Attention:
-    """Self-attention. When `padded`, the live lengths are drawn once, uniformly from 1 to `length`."""
+    """`length` queries of each sequence, on as many keys unless `keys` is given.
+
+    When `padded`, the live lengths are drawn once, uniformly from 1 to `length`.
+    """
 
     batch: int
     length: int
@@ -24,38 +31,77 @@ class Attention:
     head_size: int
     causal: bool = False
     padded: bool = False
+    keys: int | None = None
     dtype: str = "bfloat16"
     model: str = ""
+    implementation: str | None = "cuda"
 
-    def case(self) -> Case:
-        pairs = int(np.square(self._live_lengths(), dtype=np.int64).sum())
+    def __post_init__(self) -> None:
+        if self.keys and (self.causal or self.padded):
+            raise ValueError("only self-attention can be causal or padded")
+
+    def case(self, peer: Peer | None = "cuDNN") -> Case:
+        peers: dict[str, Callable[..., jax.Array]] = {peer: functools.partial(self.stock, peer.lower())} if peer else {}
         return Case(
             name=self.name,
-            flops=4 * self.heads * self.head_size * pairs // (2 if self.causal else 1),
+            flops=self.flops,
             make_inputs=self.make_inputs,
             sample=lambda result, *_: self._blank_padding(result[:, sampled_rows(self.length)]),
             reference=self.reference,
-            jax_contenders={
-                "jaxkern": functools.partial(self.attend, jaxkern.attention, "cuda"),
-                "cuDNN": functools.partial(self.attend, jax.nn.dot_product_attention, "cudnn"),
-            },
+            jax_contenders={"jaxkern": self.ours, **peers},
         )
 
     @property
     def name(self) -> str:
-        shape = f"B={self.batch} T={self.length} N={self.heads} K={self.kv_heads} H={self.head_size}"
-        details = [self.causal and "causal", self.padded and "padded", self.dtype != "bfloat16" and self.dtype]
-        name = ", ".join([shape, *(detail for detail in details if detail)])
-        return f"{name} ({self.model})" if self.model else name
+        lengths = f"T={self.length}" + f" S={self.keys}" * bool(self.keys)
+        shape = f"B={self.batch} {lengths} N={self.heads} K={self.kv_heads} H={self.head_size}"
+        details = self.causal and "causal", self.padded and "padded", self.dtype != "bfloat16" and self.dtype
+        return case_name(shape, *details, model=self.model)
+
+    @property
+    def flops(self) -> int:
+        queries = self.live_lengths.astype(np.int64)
+        pairs = int((queries * (self.keys or queries)).sum())
+        return 4 * self.heads * self.head_size * pairs // (2 if self.causal else 1)
+
+    @property
+    def key_length(self) -> int:
+        return self.keys or self.length
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        return self.batch, self.length, self.heads, self.head_size
+
+    @property
+    def live_lengths(self) -> NDArray[np.int32]:
+        shortest = 1 if self.padded else self.length
+        return np.random.default_rng(0).integers(shortest, self.length, self.batch, dtype=np.int32, endpoint=True)
 
     def make_inputs(self, key: jax.Array) -> tuple[jax.Array, ...]:
         """Query, key and value; when padded, the lengths too, so that no contender has them as constants."""
-        shapes = [(self.batch, self.length, n, self.head_size) for n in (self.heads, self.kv_heads, self.kv_heads)]
-        keys = jax.random.split(key, len(shapes))
-        qkv = tuple(jax.random.normal(key, shape).astype(self.dtype) for key, shape in zip(keys, shapes, strict=True))
-        return (*qkv, jnp.asarray(self._live_lengths())) if self.padded else qkv
+        queries, keys = (self.batch, self.length, self.heads), (self.batch, self.key_length, self.kv_heads)
+        shapes = (*queries, self.head_size), (*keys, self.head_size), (*keys, self.output_shape[-1])
+        operands = normal_arrays(key, shapes, self.dtype)
+        return (*operands, jnp.asarray(self.live_lengths)) if self.padded else operands
 
-    def attend(self, function: Callable[..., jax.Array], implementation: str | None, *inputs: jax.Array) -> jax.Array:
+    def ours(self, *inputs: jax.Array) -> jax.Array:
+        return self._attend(jaxkern.attention, self.implementation, *inputs)
+
+    def stock(self, implementation: str, *inputs: jax.Array) -> jax.Array:
+        return self._attend(jax.nn.dot_product_attention, implementation, *inputs)
+
+    def reference(self, query: jax.Array, key: jax.Array, value: jax.Array, *_: jax.Array) -> jax.Array:
+        rows = sampled_rows(self.length)
+        is_seen = self.sees(rows[None, :, None])
+        if self.padded:
+            is_seen &= jnp.arange(self.length)[None, None, :] < self.live_lengths[:, None, None]
+        return self._blank_padding(exact_attention(query[:, rows], key, value, is_seen))
+
+    def sees(self, rows: ArrayLike) -> jax.Array:
+        """Padding aside, which keys the queries at `rows` see. The result broadcasts to `[B, T, S]`."""
+        return jnp.arange(self.key_length)[None, None, :] <= (rows if self.causal else self.key_length)
+
+    def _attend(self, function: Callable[..., jax.Array], implementation: str | None, *inputs: jax.Array) -> jax.Array:
         lengths = inputs[3] if self.padded else None
         return function(
             *inputs[:3],
@@ -65,25 +111,19 @@ class Attention:
             implementation=implementation,
         )
 
-    def reference(self, *inputs: jax.Array) -> jax.Array:
-        query, key, value = (x.astype(jnp.float32) for x in inputs[:3])
-        key, value = (jnp.repeat(x, self.heads // self.kv_heads, axis=2) for x in (key, value))
-        rows, columns = sampled_rows(self.length), jnp.arange(self.length)
-        visible = columns[None, None, None, :] < self._live_lengths()[:, None, None, None]
-        if self.causal:
-            visible &= columns[None, None, None, :] <= rows[None, None, :, None]
-        scores = jnp.einsum("btnh,bsnh->bnts", query[:, rows], key, precision="highest") * self.head_size**-0.5
-        weights = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf))
-        return self._blank_padding(jnp.einsum("bnts,bsnh->btnh", weights, value, precision="highest"))
-
-    def _live_lengths(self) -> NDArray[np.int32]:
-        shortest = 1 if self.padded else self.length
-        return np.random.default_rng(0).integers(shortest, self.length, self.batch, dtype=np.int32, endpoint=True)
-
     def _blank_padding(self, rows: jax.Array) -> jax.Array:
         """Contenders differ in what they leave in the rows past a sequence's end."""
-        live = sampled_rows(self.length)[None, :] < self._live_lengths()[:, None]
+        live = sampled_rows(self.length)[None, :] < self.live_lengths[:, None]
         return jnp.where(live[:, :, None, None], rows, 0)
+
+
+def exact_attention(query: jax.Array, key: jax.Array, value: jax.Array, is_seen: ArrayLike = True) -> jax.Array:
+    """In float32. `is_seen` broadcasts to `[B, T, S]`."""
+    query, key, value = (x.astype(jnp.float32) for x in (query, key, value))
+    groups = query.reshape(*query.shape[:2], key.shape[2], -1, query.shape[3])
+    scores = jnp.einsum("btkgh,bskh->bkgts", groups, key, precision="highest") * query.shape[3] ** -0.5
+    weights = jax.nn.softmax(jnp.where(jnp.array(is_seen, ndmin=3)[:, None, None], scores, -jnp.inf))
+    return jnp.einsum("bkgts,bskh->btkgh", weights, value, precision="highest").reshape(*query.shape[:3], -1)
 
 
 FORWARD = (

@@ -58,6 +58,17 @@ class Case:
     moved_bytes: int | None = None
 
 
+def case_name(shape: str, *details: str | int | None, model: str = "") -> str:
+    """Details that are false are left out. Results are kept by name, so a case whose name changes has none."""
+    name = ", ".join([shape, *(str(detail) for detail in details if detail)])
+    return f"{name} ({model})" if model else name
+
+
+def normal_arrays(key: jax.Array, shapes: Sequence[Sequence[int]], dtype: str = "bfloat16") -> tuple[jax.Array, ...]:
+    keys = jax.random.split(key, len(shapes))
+    return tuple(jax.random.normal(key, shape).astype(dtype) for key, shape in zip(keys, shapes, strict=True))
+
+
 def sampled_rows(length: int) -> NDArray[np.int32]:
     """Indices spread over an axis, the first and last among them."""
     return np.linspace(0, length - 1, min(length, SAMPLED_ROWS)).round().astype(np.int32)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 import jaxkern
-from bench.case import Case, sampled_rows
+from bench.case import Case, case_name, normal_arrays, sampled_rows
 
 
 @dataclass(frozen=True)
@@ -40,9 +40,8 @@ class Gemm:
     @property
     def name(self) -> str:
         shape = f"{self.m} x {self.n} x {self.k} {self.layout}"
-        details = [self.batch and f"batch {self.batch}", self.dtype != "bfloat16" and self.dtype, self.epilogue]
-        name = ", ".join([shape, *(detail for detail in details if detail)])
-        return f"{name} ({self.model})" if self.model else name
+        details = self.batch and f"batch {self.batch}", self.dtype != "bfloat16" and self.dtype, self.epilogue
+        return case_name(shape, *details, model=self.model)
 
     def make_inputs(self, key: jax.Array) -> tuple[jax.Array, ...]:
         """`a`, `b`, then what the epilogue takes: `bias` and `residual`."""
@@ -55,8 +54,7 @@ class Gemm:
             shapes.append((self.n,))
         if self.epilogue == "bias + residual":
             shapes.append((*batch, self.m, self.n))
-        keys = jax.random.split(key, len(shapes))
-        a, b, *rest = (jax.random.normal(key, shape) for key, shape in zip(keys, shapes, strict=True))
+        a, b, *rest = normal_arrays(key, shapes, "float32")
         # Products as large as the bias and the residual, or the check could not tell whether those were added.
         return tuple(x.astype(self.dtype) for x in (a, b * self.k**-0.5, *rest))
 

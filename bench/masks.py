@@ -38,7 +38,7 @@ class Inputs:
         return query, *others, *(self._make(name, extras_key) for name in self.extras), *cotangent
 
     def lengths(self) -> NDArray[np.int32]:
-        return np.random.default_rng(0).integers(1, self.shape.length, self.shape.batch, np.int32, endpoint=True)
+        return replace(self.shape, padded=True).live_lengths
 
     def segment_ids(self) -> NDArray[np.int32]:
         """Documents of up to a quarter of the length, end to end. The last of a sequence is cut short."""
@@ -119,13 +119,9 @@ class Variant:
         if not self.inputs.backward:
             return output
 
-        def last_group(query: jax.Array, key: jax.Array, value: jax.Array) -> Any:
-            @jax.checkpoint  # Or the backward pass would keep the weights of all blocks.
-            def one(row: tuple[jax.Array, jax.Array]) -> jax.Array:
-                return attend(shape.batch - 1, heads[-1], row[0], row[1], key[:, 0], value[:, 0])
-
-            block = min(training.REFERENCE_BLOCK, shape.length)
-            return jax.lax.map(one, (jnp.arange(shape.length), query), batch_size=block)
+        def last_group(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
+            one_query = functools.partial(attend, shape.batch - 1, heads[-1], key=key[:, 0], value=value[:, 0])
+            return training.map_queries(one_query, query)
 
         check = training.AttentionStep(shape)
         group = check.last_group(query, key, value, inputs[-1].astype(jnp.float32))

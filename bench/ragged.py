@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import jaxkern
-from bench.case import Arrays, Case, sampled_rows
+from bench.case import Arrays, Case, case_name, normal_arrays, sampled_rows
 from bench.training import step
 
 # Of the Dirichlet distribution that the experts' shares come from. Their standard deviation is half of their mean.
@@ -59,8 +59,7 @@ class Ragged:
 
     @property
     def name(self) -> str:
-        name = f"{self.groups} groups, {self.m} x {self.n} x {self.k}"
-        return f"{name} ({self.model})" if self.model else name
+        return case_name(f"{self.groups} groups, {self.m} x {self.n} x {self.k}", model=self.model)
 
     @functools.cached_property
     def group_sizes(self) -> NDArray[np.int32]:
@@ -70,9 +69,7 @@ class Ragged:
     def make_inputs(self, key: jax.Array) -> tuple[jax.Array, ...]:
         """The groups' sizes, the rows and the weights; then, with `backward`, the output's cotangent."""
         shapes = [(self.m, self.k), (self.groups, self.k, self.n), *[(self.m, self.n)] * self.backward]
-        keys = jax.random.split(key, len(shapes))
-        arrays = (jax.random.normal(key, shape).astype(jnp.bfloat16) for key, shape in zip(keys, shapes, strict=True))
-        return jnp.asarray(self.group_sizes), *arrays
+        return jnp.asarray(self.group_sizes), *normal_arrays(key, shapes)
 
     def reference(self, _: jax.Array, *arrays: jax.Array) -> Arrays:
         """Every checked row times every expert, of which a mask keeps one."""

@@ -1,6 +1,5 @@
 """Seeded shapes that nobody tuned for: whatever dispatch chooses against stock XLA."""
 
-import functools
 import math
 import random
 from collections.abc import Callable, Iterator
@@ -13,7 +12,7 @@ from bench.attention import Attention
 from bench.case import Case, measure
 from bench.gemm import Gemm
 from bench.results import Row
-from bench.training import AttentionStep, step
+from bench.training import AttentionStep
 
 COUNT = 100
 _MOST_FLOPS = 2**39
@@ -57,15 +56,10 @@ def gemm_case(seed: int) -> Case:
 
 def attention_case(seed: int) -> Case:
     """Every second one has its gradients too."""
-    shape = attention_shape(seed)
-    contenders = {
-        "jaxkern": functools.partial(shape.attend, jaxkern.attention, None),
-        "XLA": functools.partial(shape.attend, jax.nn.dot_product_attention, "xla"),
-    }
+    shape = replace(attention_shape(seed), implementation=None)
     if seed % 2 == 0:
-        return replace(shape.case(), jax_contenders=contenders)
-    steps = {name: functools.partial(step, forward) for name, forward in contenders.items()}
-    return replace(AttentionStep(shape).case(), name=f"{shape.name}, with gradients", jax_contenders=steps)
+        return shape.case("XLA")
+    return replace(AttentionStep(shape).case("XLA"), name=f"{shape.name}, with gradients")
 
 
 def goes_to_xla(case: Case) -> bool:

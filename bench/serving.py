@@ -10,72 +10,36 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxkern
+from bench.attention import Attention, exact_attention
 from bench.case import Arrays, Case, sampled_rows
 from bench.results import Row, failed
 from bench.timing import Clock, Contender, compare
 
-CHECKED_SEQUENCES = 8
 READ_BYTES = 2**31
 
 
-@dataclass(frozen=True)
-class Decode:
-    """A few queries of each sequence on all of its keys."""
+def paged_case(shape: Attention, page_size: int) -> Case:
+    """The same keys and values twice: contiguous, and in shuffled pages with one table and the live lengths."""
+    keys = shape.key_length
+    entries = -(-keys // page_size)
 
-    batch: int
-    queries: int
-    keys: int
-    heads: int
-    kv_heads: int
-    head_size: int = 128
+    def make_inputs(key: jax.Array) -> tuple[jax.Array, ...]:
+        query, *pools = replace(shape, keys=entries * page_size).make_inputs(key)
+        pools = [x.reshape(-1, page_size, *x.shape[2:]) for x in pools]
+        table = jnp.asarray(np.random.default_rng(0).permutation(len(pools[0])).reshape(-1, entries), jnp.int32)
+        contiguous = (jax.lax.collapse(x[table], 1, 3)[:, :keys] for x in pools)
+        return query, *contiguous, *pools, table, jnp.full(shape.batch, keys, jnp.int32)
 
-    def case(self, implementation: str = "cuda") -> Case:
-        return Case(
-            name=self.name,
-            flops=4 * self.batch * self.queries * self.keys * self.heads * self.head_size,
-            make_inputs=self.make_inputs,
-            sample=lambda result, *_: self._checked(result),
-            reference=lambda *inputs: exact_attention(*map(self._checked, inputs[:3])),
-            jax_contenders={
-                "jaxkern": lambda *inputs: ours(*inputs[:3], implementation=implementation),
-                "cuDNN": lambda *inputs: jax.nn.dot_product_attention(*inputs[:3], implementation="cudnn"),
-            },
-        )
+    def paged(query: jax.Array, *inputs: jax.Array) -> jax.Array:
+        *pools, table, lengths = inputs[2:]
+        return _ours(query, *(jaxkern.Paged(x, table) for x in pools), key_value_seq_lengths=lengths)
 
-    def paged_case(self, page_size: int) -> Case:
-        """The same keys and values twice: contiguous, and in shuffled pages with one table and the live lengths."""
-        entries = -(-self.keys // page_size)
-
-        def make_inputs(key: jax.Array) -> tuple[jax.Array, ...]:
-            query, *pools = replace(self, keys=entries * page_size).make_inputs(key)
-            pools = [x.reshape(-1, page_size, self.kv_heads, self.head_size) for x in pools]
-            table = jnp.asarray(np.random.default_rng(0).permutation(len(pools[0])).reshape(-1, entries), jnp.int32)
-            contiguous = (jax.lax.collapse(x[table], 1, 3)[:, : self.keys] for x in pools)
-            return query, *contiguous, *pools, table, jnp.full(self.batch, self.keys, jnp.int32)
-
-        def paged(query: jax.Array, *inputs: jax.Array) -> jax.Array:
-            *pools, table, lengths = inputs[2:]
-            return ours(query, *(jaxkern.Paged(x, table) for x in pools), key_value_seq_lengths=lengths)
-
-        case = self.case()
-        contenders = {"paged": paged, "contiguous": case.jax_contenders["jaxkern"]}
-        return replace(
-            case, name=f"{self.name}, pages of {page_size}", make_inputs=make_inputs, jax_contenders=contenders
-        )
-
-    @property
-    def name(self) -> str:
-        return f"B={self.batch} T={self.queries} S={self.keys} N={self.heads} K={self.kv_heads} H={self.head_size}"
-
-    def make_inputs(self, key: jax.Array) -> tuple[jax.Array, ...]:
-        sizes = [(self.queries, self.heads), (self.keys, self.kv_heads), (self.keys, self.kv_heads)]
-        return tuple(
-            jax.random.normal(key, (self.batch, *size, self.head_size)).astype(jnp.bfloat16)
-            for key, size in zip(jax.random.split(key, len(sizes)), sizes, strict=True)
-        )
-
-    def _checked(self, array: jax.Array) -> jax.Array:
-        return array[np.unique(np.linspace(0, self.batch - 1, CHECKED_SEQUENCES).astype(np.int32))]
+    return replace(
+        shape.case(),
+        name=f"{shape.name}, pages of {page_size}",
+        make_inputs=make_inputs,
+        jax_contenders={"paged": paged, "contiguous": shape.ours},
+    )
 
 
 @dataclass(frozen=True)
@@ -103,20 +67,18 @@ class Mixed:
 
     def make_inputs(self, key: jax.Array) -> tuple[jax.Array, ...]:
         """The packed query, key, value and starts; then query, key and value of the prompt, and of the tokens."""
-        sizes, (first, second) = (self.keys, self.heads, self.kv_heads, self.head_size), jax.random.split(key)
-        prompt, tokens = (
-            Decode(1, self.prompt, *sizes).make_inputs(first),
-            Decode(self.tokens, 1, *sizes).make_inputs(second),
-        )
+        sizes, (first, second) = (self.heads, self.kv_heads, self.head_size), jax.random.split(key)
+        prompt = Attention(1, self.prompt, *sizes, keys=self.keys).make_inputs(first)
+        tokens = Attention(self.tokens, 1, *sizes, keys=self.keys).make_inputs(second)
         query = jnp.concatenate([prompt[0][0], tokens[0][:, 0]])
         caches = map(jnp.concatenate, zip(prompt[1:], tokens[1:], strict=True))
         return query, *caches, jnp.cumsum(jnp.array([0, self.prompt] + [1] * self.tokens)), *prompt, *tokens
 
     def packed(self, *inputs: jax.Array) -> jax.Array:
-        return ours(*inputs[:3], query_starts=inputs[3], is_causal=True, q_offset="end")
+        return _ours(*inputs[:3], query_starts=inputs[3], is_causal=True, q_offset="end")
 
     def separate(self, *inputs: jax.Array) -> Arrays:
-        return tuple(ours(*operands, is_causal=True, q_offset="end") for operands in (inputs[4:7], inputs[7:]))
+        return tuple(_ours(*operands, is_causal=True, q_offset="end") for operands in (inputs[4:7], inputs[7:]))
 
     def reference(self, *inputs: jax.Array) -> Arrays:
         (query, key, value), rows = inputs[4:7], sampled_rows(self.prompt)
@@ -128,18 +90,9 @@ class Mixed:
         return rows[sampled_rows(self.prompt)], rows[self.prompt :]
 
 
-def ours(*operands: Any, implementation: str = "cuda", **options: Any) -> jax.Array:
-    output: jax.Array = jaxkern.attention(*operands, **options, implementation=implementation)
+def _ours(*operands: Any, **options: Any) -> jax.Array:
+    output: jax.Array = jaxkern.attention(*operands, **options, implementation="cuda")
     return output
-
-
-def exact_attention(query: jax.Array, key: jax.Array, value: jax.Array, is_seen: Any = True) -> jax.Array:
-    """In float32. `is_seen` broadcasts to `[T, S]`."""
-    query, key, value = (x.astype(jnp.float32) for x in (query, key, value))
-    groups = query.reshape(*query.shape[:2], key.shape[2], -1, query.shape[3])
-    scores = jnp.einsum("btkgh,bskh->bkgts", groups, key, precision="highest") * query.shape[3] ** -0.5
-    weights = jax.nn.softmax(jnp.where(jnp.broadcast_to(is_seen, scores.shape), scores, -jnp.inf))
-    return jnp.einsum("bkgts,bskh->btkgh", weights, value, precision="highest").reshape(query.shape)
 
 
 def invariant_case(case: Case) -> Case:
@@ -171,13 +124,13 @@ def bandwidth_rows(size: int = READ_BYTES, clock: Clock | None = None) -> Iterat
 
 
 SHORT = (
-    Decode(1280, 8, 532, 2, 2),
-    Decode(1280, 8, 232, 2, 2),
-    Decode(2048, 12, 300, 4, 4),
-    Decode(512, 1, 1024, 8, 8),
-    Decode(64, 1, 4096, 32, 8),
-    Decode(16, 4, 8192, 32, 8),
-    Decode(1, 1, 32768, 32, 8),
+    Attention(1280, 8, 2, 2, 128, keys=532),
+    Attention(1280, 8, 2, 2, 128, keys=232),
+    Attention(2048, 12, 4, 4, 128, keys=300),
+    Attention(512, 1, 8, 8, 128, keys=1024),
+    Attention(64, 1, 32, 8, 128, keys=4096),
+    Attention(16, 4, 32, 8, 128, keys=8192),
+    Attention(1, 1, 32, 8, 128, keys=32768),
 )
 
 PAGE_SIZES = (16, 256)

@@ -6,8 +6,9 @@ from dataclasses import replace
 
 import jax
 
+from bench.attention import Attention
 from bench.case import Case
-from bench.serving import SHORT, Decode
+from bench.serving import SHORT, paged_case
 from jaxkern.ops.options import current_options
 from jaxkern.plan.attention_forward_sm90 import best_tiling, plan_forward
 from jaxkern.plan.attention_pieces import ShortTile, choose_line
@@ -47,7 +48,7 @@ def _run(planner: Planner, operands: Mapping[str, jax.Array], page_size: int = 0
     return output
 
 
-def height_case(shape: Decode) -> Case:
+def height_case(shape: Attention) -> Case:
     def run(planner: Planner, query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
         return _run(planner, {"query": query, "key": key, "value": value})
 
@@ -55,7 +56,7 @@ def height_case(shape: Decode) -> Case:
     return replace(shape.case(), jax_contenders={name: functools.partial(run, x) for name, x in planners.items()})
 
 
-def gather_case(shape: Decode) -> Case:
+def gather_case(shape: Attention) -> Case:
     def run(through_shared: bool, query: jax.Array, *inputs: jax.Array) -> jax.Array:
         *pools, table, lengths = inputs[2:]
         key, value = (pool.reshape(1, -1, *pool.shape[2:]) for pool in pools)
@@ -64,7 +65,7 @@ def gather_case(shape: Decode) -> Case:
         return _run(planner, {"query": query, "key": key, "value": value, **operands}, page_size=1)
 
     ways = {"shuffles": False, "shared memory": True}
-    return replace(shape.paged_case(1), jax_contenders={name: functools.partial(run, x) for name, x in ways.items()})
+    return replace(paged_case(shape, 1), jax_contenders={name: functools.partial(run, x) for name, x in ways.items()})
 
 
 def height_cases() -> Iterator[Case]:

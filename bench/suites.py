@@ -102,7 +102,7 @@ SUITES = {
     "bandwidth": Suite("how fast the card's memory can be read", serving.bandwidth_rows),
     "paged": comparison(
         "shuffled pages against contiguous keys",
-        (shape.paged_case(size) for shape in serving.SHORT for size in serving.PAGE_SIZES),
+        (serving.paged_case(shape, size) for shape in serving.SHORT for size in serving.PAGE_SIZES),
         sustained=False,
     ),
     "packed": comparison("a packed batch against two calls", (x.case() for x in serving.MIXED), sustained=False),
@@ -125,7 +125,9 @@ SUITES = {
         sustained=False,
     ),
     "short-queries-triton": comparison(
-        "short queries in Triton against cuDNN", (x.case("triton") for x in serving.SHORT), sustained=False
+        "short queries in Triton against cuDNN",
+        (replace(x, implementation="triton").case() for x in serving.SHORT),
+        sustained=False,
     ),
     "attention-triton": comparison(
         "the Triton kernel's forward attention against FlashAttention-2",

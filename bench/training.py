@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 import jaxkern
-from bench.attention import FORWARD, Attention
+from bench.attention import FORWARD, Attention, Peer, exact_attention
 from bench.case import Arrays, Case, sampled_rows
 from bench.gemm import Gemm
 
@@ -22,6 +22,14 @@ def step(forward: Callable[..., Any], *inputs: jax.Array) -> tuple[jax.Array, ..
     return output, *pull_back(inputs[-1])
 
 
+def map_queries(attend: Callable[[jax.Array, jax.Array], jax.Array], query: jax.Array) -> jax.Array:
+    """`attend(position, heads)` for each row of a `[T, N, H]` query, a block at a time in both passes."""
+    one_row = jax.checkpoint(lambda row: attend(*row))  # Or the backward pass would keep the weights of all blocks.
+    rows = jnp.arange(len(query)), query
+    output: jax.Array = jax.lax.map(one_row, rows, batch_size=min(REFERENCE_BLOCK, len(query)))
+    return output
+
+
 @dataclass(frozen=True)
 class AttentionStep:
     """The output is checked in every head, and the gradients in the last key head's group of the last sequence."""
@@ -32,14 +40,15 @@ class AttentionStep:
         if self.forward.padded:
             raise ValueError("the reference for gradients takes no lengths")
 
-    def case(self) -> Case:
+    def case(self, peer: Peer | None = "cuDNN") -> Case:
+        forward = self.forward.case(peer)
         return Case(
             name=self.name,
-            flops=3.5 * self.forward.case().flops,
+            flops=3.5 * forward.flops,
             make_inputs=self.make_inputs,
-            sample=lambda result, *_: self.checked(result[0][:, self._rows], *self.last_group(*result)),
+            sample=lambda result, *_: self.checked(_sampled(result[0], axis=1), *self.last_group(*result)),
             reference=self.reference,
-            jax_contenders={name: functools.partial(step, f) for name, f in self.forward.case().jax_contenders.items()},
+            jax_contenders={name: functools.partial(step, f) for name, f in forward.jax_contenders.items()},
         )
 
     def deterministic_case(self) -> Case:
@@ -58,34 +67,22 @@ class AttentionStep:
 
     def make_inputs(self, key: jax.Array) -> tuple[jax.Array, ...]:
         operands_key, cotangent_key = jax.random.split(key)
-        query, *others = self.forward.make_inputs(operands_key)
-        return query, *others, jax.random.normal(cotangent_key, query.shape).astype(query.dtype)
+        cotangent = jax.random.normal(cotangent_key, self.forward.output_shape).astype(self.forward.dtype)
+        return *self.forward.make_inputs(operands_key), cotangent
 
     def reference(self, *inputs: jax.Array) -> Arrays:
         group = step(self._attend_in_blocks, *(x.astype(jnp.float32) for x in self.last_group(*inputs)))
         return self.checked(self.forward.reference(*inputs[:3]), *group)
-
-    @property
-    def _rows(self) -> jax.Array:
-        return jnp.asarray(sampled_rows(self.forward.length))
 
     def last_group(self, *arrays: jax.Array) -> list[jax.Array]:
         """Of the last sequence, the heads that go with the last key head."""
         return [x[-1, :, -(x.shape[2] // self.forward.kv_heads) :] for x in arrays]
 
     def _attend_in_blocks(self, query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
-        positions = jnp.arange(self.forward.length)
+        def attend(position: jax.Array, heads: jax.Array) -> jax.Array:
+            return exact_attention(heads[None, None], key[None], value[None], self.forward.sees(position))[0, 0]
 
-        @jax.checkpoint  # Or the backward pass would keep the weights of all blocks.
-        def attend(heads_and_position: tuple[jax.Array, jax.Array]) -> jax.Array:
-            heads, position = heads_and_position
-            scores = jnp.einsum("nh,sh->ns", heads, key[:, 0], precision="highest") * self.forward.head_size**-0.5
-            if self.forward.causal:
-                scores = jnp.where(positions[None, :] <= position, scores, -jnp.inf)
-            return jnp.einsum("ns,sh->nh", jax.nn.softmax(scores), value[:, 0], precision="highest")
-
-        output: jax.Array = jax.lax.map(attend, (query, positions), batch_size=min(REFERENCE_BLOCK, len(positions)))
-        return output
+        return map_queries(attend, query)
 
     def checked(self, output_rows: jax.Array, *group: jax.Array) -> Arrays:
         """Rows of dQ and dK are differences that can cancel: the first causal query's dQ is exactly zero.
@@ -93,7 +90,7 @@ class AttentionStep:
         Rounding errs in proportion to the terms, not to what is left of them. On unit normal inputs, those terms are as
         large as the same token's output (for dQ) or dV (for dK), which do not cancel. So each pair counts as one row.
         """
-        output, d_query, d_key, d_value = (x[self._rows] for x in group)
+        output, d_query, d_key, d_value = map(_sampled, group)
         return output_rows, d_value, jnp.concatenate([d_query, output], -1), jnp.concatenate([d_key, d_value], -1)
 
 
@@ -133,7 +130,11 @@ class DenseStep:
             return self.checked(*step(self.forward.xla, *(x.astype(jnp.float32) for x in inputs)))
 
     def checked(self, output: jax.Array, d_x: jax.Array, d_w: jax.Array, d_bias: jax.Array) -> Arrays:
-        return *(x[sampled_rows(len(x))] for x in (output, d_x, d_w)), d_bias
+        return *map(_sampled, (output, d_x, d_w)), d_bias
+
+
+def _sampled(x: jax.Array, axis: int = 0) -> jax.Array:
+    return jnp.take(x, sampled_rows(x.shape[axis]), axis)
 
 
 ATTENTION = tuple(map(AttentionStep, FORWARD))

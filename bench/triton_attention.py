@@ -2,21 +2,18 @@
 
 import functools
 import importlib
-from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-import jax
-
-import jaxkern
 from bench.attention import Attention
 from bench.case import Case
-from bench.training import AttentionStep, step
+from bench.training import AttentionStep
 
 
 def flash_case(shape: Attention, *, backward: bool) -> Case:
+    shape = replace(shape, implementation="triton")
     return replace(
-        _case(shape, {"jaxkern": functools.partial(shape.attend, jaxkern.attention, "triton")}, backward),
+        (AttentionStep(shape) if backward else shape).case(peer=None),
         torch_contenders={"FlashAttention-2": functools.partial(_flash, shape.causal)},
         torch_arguments=_arguments,
         torch_result=lambda tensor: tensor.detach().transpose(1, 2).contiguous(),
@@ -25,18 +22,7 @@ def flash_case(shape: Attention, *, backward: bool) -> Case:
 
 def xla_case(shape: Attention) -> Case:
     """With the gradients."""
-    contenders = {
-        "jaxkern": functools.partial(shape.attend, jaxkern.attention, "triton"),
-        "XLA": functools.partial(shape.attend, jax.nn.dot_product_attention, "xla"),
-    }
-    return _case(shape, contenders, backward=True)
-
-
-def _case(shape: Attention, contenders: Mapping[str, Callable[..., Any]], backward: bool) -> Case:
-    if not backward:
-        return replace(shape.case(), jax_contenders=contenders)
-    steps = {name: functools.partial(step, forward) for name, forward in contenders.items()}
-    return replace(AttentionStep(shape).case(), jax_contenders=steps)
+    return AttentionStep(replace(shape, implementation="triton")).case("XLA")
 
 
 def _arguments(*tensors: Any) -> tuple[Any, ...]:

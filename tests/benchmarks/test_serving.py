@@ -5,16 +5,17 @@ import pytest
 
 import jaxkern
 from bench import serving
+from bench.attention import Attention
 from bench.case import worst_error
-from bench.serving import Decode, Mixed, invariant_case
+from bench.serving import Mixed, invariant_case, paged_case
 from tests.benchmarks.fake_card import SteadyClock
 from tests.benchmarks.test_suites import input_types, name_of
 
-SMALL = Decode(9, 2, 21, 4, 2, head_size=16)
+SMALL = Attention(9, 2, 4, 2, 16, keys=21)
 
 
 @pytest.mark.parametrize(
-    "case", [SMALL.paged_case(8), Mixed(20, 3, 24, 4, 2, 16).case(), invariant_case(SMALL.case())], ids=name_of
+    "case", [paged_case(SMALL, 8), Mixed(20, 3, 24, 4, 2, 16).case(), invariant_case(SMALL.case())], ids=name_of
 )
 @pytest.mark.usefixtures("jaxkern_on_xla")
 def test_both_contenders_compute_what_the_reference_does(case):
@@ -26,7 +27,7 @@ def test_both_contenders_compute_what_the_reference_does(case):
 
 
 def test_the_contenders_have_cuda_kernels():
-    paged = [shape.paged_case(size) for shape in serving.SHORT[::3] for size in serving.PAGE_SIZES]
+    paged = [paged_case(shape, size) for shape in serving.SHORT[::3] for size in serving.PAGE_SIZES]
     for case in (*paged, *(shape.case() for shape in serving.MIXED)):
         for contender in case.jax_contenders.values():
             calls = jaxkern.explain(contender, *input_types(case), target="h100").calls

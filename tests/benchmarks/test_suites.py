@@ -62,7 +62,7 @@ def test_gemm_peers_compute_what_jaxkern_does(shape, peer, measure_without_cupti
 
 @pytest.mark.parametrize("shape", SMALL_ATTENTION, ids=name_of)
 def test_the_attention_reference_agrees_with_jax_nn(shape, measure_without_cupti):
-    case = with_contenders(shape, peer=lambda *inputs: shape.attend(jax.nn.dot_product_attention, "xla", *inputs))
+    case = with_contenders(shape, peer=functools.partial(shape.stock, "xla"))
     (row,) = measure_without_cupti(case)
     assert "failure" not in row
 
