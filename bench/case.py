@@ -5,13 +5,14 @@ import importlib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, TypeAlias
 
 import jax
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+import jaxkern
 from bench.results import Row, failed
 from bench.timing import Clock, Contender, Timing, compare, input_set_count
 
@@ -56,6 +57,18 @@ class Case:
     torch_result: Callable[[Any], Any] = lambda tensor: tensor
     tolerances: Mapping[str, float] = field(default_factory=dict)
     moved_bytes: int | None = None
+
+
+def option_case(case: Case, option: Literal["deterministic", "batch_invariant"]) -> Case:
+    """The subject of a case with one of jaxkern's options on, against itself without."""
+    default = next(iter(case.jax_contenders.values()))
+
+    def with_option(*inputs: jax.Array) -> Arrays:
+        settings: dict[str, Any] = {option: True}
+        with jaxkern.options(**settings):
+            return default(*inputs)
+
+    return replace(case, jax_contenders={option: with_option, "default": default}, torch_contenders={})
 
 
 def case_name(shape: str, *details: str | int | None, model: str = "") -> str:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import jaxkern
 from bench.case import Arrays, Case, sampled_rows
 from bench.gemm import Gemm
-from bench.training import step
+from bench.training import product_step
 
 Block: TypeAlias = tuple[int, int]
 
@@ -74,31 +74,10 @@ def weight_case(shape: Gemm) -> Case:
 
 def layer_case(shape: Gemm) -> Case:
     """`x @ w` and both gradients, from bf16 to bf16."""
-
-    def make_inputs(key: jax.Array) -> tuple[jax.Array, ...]:
-        operands_key, cotangent_key = jax.random.split(key)
-        cotangent = jax.random.normal(cotangent_key, (shape.m, shape.n)).astype(shape.dtype)
-        return *shape.make_inputs(operands_key), cotangent
-
-    def checked(results: tuple[jax.Array, ...], *_: jax.Array) -> Arrays:
-        return tuple(x[sampled_rows(len(x))] for x in results)
-
-    def reference(*inputs: jax.Array) -> Arrays:
-        with jax.default_matmul_precision("highest"):
-            return checked(step(shape.xla, *(x.astype(jnp.float32) for x in inputs)))
-
-    return Case(
-        name=shape.name,
-        flops=3 * shape.case().flops,
-        make_inputs=make_inputs,
-        sample=checked,
-        reference=reference,
-        jax_contenders={
-            "fp8_block": functools.partial(step, functools.partial(shape.ours, quantization="fp8_block")),
-            "bf16": functools.partial(step, shape.ours),
-        },
-        tolerances={"fp8_block": 2 * E4M3_ROUNDING},
+    case = product_step(
+        shape, {"fp8_block": functools.partial(shape.ours, quantization="fp8_block"), "bf16": shape.ours}
     )
+    return replace(case, tolerances={"fp8_block": 2 * E4M3_ROUNDING})
 
 
 def quantize_case(block: Block, shape: tuple[int, int] = (16384, 8192)) -> Case:

@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import jax
@@ -36,6 +36,10 @@ class Gemm:
             jax_contenders={"jaxkern": self.ours, "XLA": self.xla},
             torch_contenders={"cuBLAS": self.cublas},
         )
+
+    def xla_case(self) -> Case:
+        """Against the one peer that a JAX program would otherwise get."""
+        return replace(self.case(), torch_contenders={})
 
     @property
     def name(self) -> str:
@@ -132,6 +136,16 @@ DENSE = (
     Gemm(4096, 7168, 4096, "TN"),
     Gemm(3072, 5120, 4096, "NN"),
     Gemm(4096, 50257, 768, "NT"),
+)
+
+# Few rows, as in decoding.
+SKINNY = (
+    Gemm(1, 7168, 2048, "NT"),
+    Gemm(8, 14336, 4096, "NN"),
+    Gemm(16, 4096, 7168, "NT"),
+    Gemm(32, 4096, 14336, "NN"),
+    Gemm(64, 7168, 2048, "NT"),
+    Gemm(128, 2112, 7168, "NT"),
 )
 
 MODELS = (

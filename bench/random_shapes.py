@@ -51,7 +51,7 @@ def attention_shape(seed: int) -> Attention:
 
 
 def gemm_case(seed: int) -> Case:
-    return replace(gemm_shape(seed).case(), torch_contenders={})
+    return gemm_shape(seed).xla_case()
 
 
 def attention_case(seed: int) -> Case:

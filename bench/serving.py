@@ -1,4 +1,4 @@
-"""Attention as a server calls it: short queries, paged keys, packed queries, and what batch invariance costs."""
+"""Attention as a server calls it: short queries, paged keys and packed queries; and the bandwidth that bounds them."""
 
 import functools
 from collections.abc import Iterator
@@ -93,17 +93,6 @@ class Mixed:
 def _ours(*operands: Any, **options: Any) -> jax.Array:
     output: jax.Array = jaxkern.attention(*operands, **options, implementation="cuda")
     return output
-
-
-def invariant_case(case: Case) -> Case:
-    """The subject of a case under `batch_invariant`, against itself without."""
-    default = next(iter(case.jax_contenders.values()))
-
-    def invariant(*inputs: jax.Array) -> Arrays:
-        with jaxkern.options(batch_invariant=True):
-            return default(*inputs)
-
-    return replace(case, jax_contenders={"batch_invariant": invariant, "default": default}, torch_contenders={})
 
 
 def bandwidth_rows(size: int = READ_BYTES, clock: Clock | None = None) -> Iterator[Row]:

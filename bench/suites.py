@@ -18,13 +18,12 @@ from bench import (
     schedules,
     serving,
     short_tiles,
-    skinny,
     startup,
     steps,
     training,
     triton_attention,
 )
-from bench.case import Case, measure
+from bench.case import Case, measure, option_case
 from bench.results import Row
 
 
@@ -63,11 +62,13 @@ def blackwell_comparison(about: str, cases: Iterable[Case]) -> Suite:
 
 SUITES = {
     "gemm": comparison("dense products against XLA and cuBLAS", (shape.case() for shape in gemm.DENSE), sustained=True),
-    "skinny": comparison("few rows against XLA and cuBLAS", (shape.case() for shape in skinny.SHAPES), sustained=False),
-    "skinny-xla": comparison("few rows against XLA alone", map(skinny.xla_case, skinny.SHAPES), sustained=False),
+    "skinny": comparison("few rows against XLA and cuBLAS", (shape.case() for shape in gemm.SKINNY), sustained=False),
+    "skinny-xla": comparison(
+        "few rows against XLA alone", (shape.xla_case() for shape in gemm.SKINNY), sustained=False
+    ),
     "skinny-invariant": comparison(
         "few rows, batch-invariant against the default",
-        (serving.invariant_case(skinny.xla_case(x)) for x in skinny.SHAPES),
+        (option_case(shape.case(), "batch_invariant") for shape in gemm.SKINNY),
         sustained=False,
     ),
     "ragged": comparison("ragged products against CUTLASS", (x.case() for x in ragged.FORWARD), sustained=True),
@@ -87,7 +88,7 @@ SUITES = {
     "swiglu": comparison("gated products against XLA", (shape.case() for shape in gated.SHAPES), sustained=True),
     "fp8": comparison("block-scaled fp8 against cuBLAS", map(fp8.product_case, fp8.PRODUCTS), sustained=True),
     "fp8-weights": comparison(
-        "few bf16 rows times fp8 weights, against XLA and bf16", map(fp8.weight_case, skinny.SHAPES), sustained=False
+        "few bf16 rows times fp8 weights, against XLA and bf16", map(fp8.weight_case, gemm.SKINNY), sustained=False
     ),
     "fp8-training": comparison(
         "a layer and its gradients, fp8_block against bf16", map(fp8.layer_case, fp8.LAYERS), sustained=True
@@ -108,12 +109,12 @@ SUITES = {
     "packed": comparison("a packed batch against two calls", (x.case() for x in serving.MIXED), sustained=False),
     "attention-invariant": comparison(
         "attention, batch-invariant against the default",
-        (serving.invariant_case(shape.case()) for shape in (*serving.SHORT, *attention.FORWARD)),
+        (option_case(shape.case(), "batch_invariant") for shape in (*serving.SHORT, *attention.FORWARD)),
         sustained=False,
     ),
     "gemm-invariant": comparison(
         "dense products, batch-invariant against the default",
-        (serving.invariant_case(shape.case()) for shape in gemm.DENSE),
+        (option_case(shape.case(), "batch_invariant") for shape in gemm.DENSE),
         sustained=False,
     ),
     "attention-training": comparison(
@@ -121,7 +122,7 @@ SUITES = {
     ),
     "attention-deterministic": comparison(
         "attention and its gradients, deterministic against the default",
-        (step.deterministic_case() for step in training.ATTENTION),
+        (option_case(step.case(), "deterministic") for step in training.ATTENTION),
         sustained=False,
     ),
     "short-queries-triton": comparison(

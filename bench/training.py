@@ -1,14 +1,13 @@
 """Forward and backward passes together. Each contender returns its output and every gradient, so none is dead code."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-import jaxkern
 from bench.attention import FORWARD, Attention, Peer, exact_attention
 from bench.case import Arrays, Case, sampled_rows
 from bench.gemm import Gemm
@@ -20,6 +19,39 @@ def step(forward: Callable[..., Any], *inputs: jax.Array) -> tuple[jax.Array, ..
     """The output, then the gradient of each operand. The last input is the output's cotangent."""
     output, pull_back = jax.vjp(forward, *inputs[:-1])
     return output, *pull_back(inputs[-1])
+
+
+def _with_gradients(
+    forward: Case,
+    output_shape: tuple[int, ...],
+    *,
+    work: float,
+    sample: Callable[..., Arrays],
+    reference: Callable[..., Arrays],
+) -> Case:
+    """Each JAX contender as a `step`, which takes `work` times the operations of its forward pass."""
+
+    def make_inputs(key: jax.Array) -> tuple[jax.Array, ...]:
+        operands_key, cotangent_key = jax.random.split(key)
+        operands = forward.make_inputs(operands_key)
+        return *operands, jax.random.normal(cotangent_key, output_shape).astype(operands[0].dtype)
+
+    steps = {name: functools.partial(step, function) for name, function in forward.jax_contenders.items()}
+    return Case(forward.name, work * forward.flops, make_inputs, sample, reference, steps)
+
+
+def product_step(shape: Gemm, contenders: Mapping[str, Callable[..., Arrays]]) -> Case:
+    """A product and the gradients of all its inputs, which are two more products as large."""
+
+    def sample(results: tuple[jax.Array, ...], *_: jax.Array) -> Arrays:
+        return tuple(_sampled(x) if x.ndim > 1 else x for x in results)
+
+    def reference(*inputs: jax.Array) -> Arrays:
+        with jax.default_matmul_precision("highest"):
+            return sample(step(shape.xla, *(x.astype(jnp.float32) for x in inputs)))
+
+    forward = replace(shape.case(), jax_contenders=contenders)
+    return _with_gradients(forward, (shape.m, shape.n), work=3, sample=sample, reference=reference)
 
 
 def map_queries(attend: Callable[[jax.Array, jax.Array], jax.Array], query: jax.Array) -> jax.Array:
@@ -41,34 +73,17 @@ class AttentionStep:
             raise ValueError("the reference for gradients takes no lengths")
 
     def case(self, peer: Peer | None = "cuDNN") -> Case:
-        forward = self.forward.case(peer)
-        return Case(
-            name=self.name,
-            flops=3.5 * forward.flops,
-            make_inputs=self.make_inputs,
+        return _with_gradients(
+            self.forward.case(peer),
+            self.forward.output_shape,
+            work=3.5,
             sample=lambda result, *_: self.checked(_sampled(result[0], axis=1), *self.last_group(*result)),
             reference=self.reference,
-            jax_contenders={name: functools.partial(step, f) for name, f in forward.jax_contenders.items()},
         )
-
-    def deterministic_case(self) -> Case:
-        case = self.case()
-        default = case.jax_contenders["jaxkern"]
-
-        def deterministic(*inputs: jax.Array) -> Arrays:
-            with jaxkern.options(deterministic=True):
-                return default(*inputs)
-
-        return replace(case, jax_contenders={"deterministic": deterministic, "default": default})
 
     @property
     def name(self) -> str:
         return self.forward.name
-
-    def make_inputs(self, key: jax.Array) -> tuple[jax.Array, ...]:
-        operands_key, cotangent_key = jax.random.split(key)
-        cotangent = jax.random.normal(cotangent_key, self.forward.output_shape).astype(self.forward.dtype)
-        return *self.forward.make_inputs(operands_key), cotangent
 
     def reference(self, *inputs: jax.Array) -> Arrays:
         group = step(self._attend_in_blocks, *(x.astype(jnp.float32) for x in self.last_group(*inputs)))
@@ -96,41 +111,19 @@ class AttentionStep:
 
 @dataclass(frozen=True)
 class DenseStep:
-    """`gelu(x @ w + bias)` for `x` of `[m, k]` and `w` of `[k, n]`. Its gradients are two more products as large."""
+    """`gelu(x @ w + bias)` for `x` of `[m, k]` and `w` of `[k, n]`."""
 
     m: int
     n: int
     k: int
 
     def case(self) -> Case:
-        return Case(
-            name=self.name,
-            flops=3 * self.forward.case().flops,
-            make_inputs=self.make_inputs,
-            sample=lambda result, *_: self.checked(*result),
-            reference=self.reference,
-            jax_contenders={name: functools.partial(step, f) for name, f in self.forward.case().jax_contenders.items()},
-        )
+        forward = Gemm(self.m, self.n, self.k, "NN", epilogue="bias + gelu")
+        return replace(product_step(forward, forward.case().jax_contenders), name=self.name)
 
     @property
     def name(self) -> str:
         return f"{self.m} x {self.n} x {self.k}"
-
-    @property
-    def forward(self) -> Gemm:
-        return Gemm(self.m, self.n, self.k, "NN", epilogue="bias + gelu")
-
-    def make_inputs(self, key: jax.Array) -> tuple[jax.Array, ...]:
-        operands_key, cotangent_key = jax.random.split(key)
-        cotangent = jax.random.normal(cotangent_key, (self.m, self.n)).astype(self.forward.dtype)
-        return *self.forward.make_inputs(operands_key), cotangent
-
-    def reference(self, *inputs: jax.Array) -> Arrays:
-        with jax.default_matmul_precision("highest"):
-            return self.checked(*step(self.forward.xla, *(x.astype(jnp.float32) for x in inputs)))
-
-    def checked(self, output: jax.Array, d_x: jax.Array, d_w: jax.Array, d_bias: jax.Array) -> Arrays:
-        return *map(_sampled, (output, d_x, d_w)), d_bias
 
 
 def _sampled(x: jax.Array, axis: int = 0) -> jax.Array:

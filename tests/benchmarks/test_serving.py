@@ -6,8 +6,8 @@ import pytest
 import jaxkern
 from bench import serving
 from bench.attention import Attention
-from bench.case import worst_error
-from bench.serving import Mixed, invariant_case, paged_case
+from bench.case import option_case, worst_error
+from bench.serving import Mixed, paged_case
 from tests.benchmarks.fake_card import SteadyClock
 from tests.benchmarks.test_suites import input_types, name_of
 
@@ -15,7 +15,9 @@ SMALL = Attention(9, 2, 4, 2, 16, keys=21)
 
 
 @pytest.mark.parametrize(
-    "case", [paged_case(SMALL, 8), Mixed(20, 3, 24, 4, 2, 16).case(), invariant_case(SMALL.case())], ids=name_of
+    "case",
+    [paged_case(SMALL, 8), Mixed(20, 3, 24, 4, 2, 16).case(), option_case(SMALL.case(), "batch_invariant")],
+    ids=name_of,
 )
 @pytest.mark.usefixtures("jaxkern_on_xla")
 def test_both_contenders_compute_what_the_reference_does(case):

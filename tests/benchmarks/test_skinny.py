@@ -4,7 +4,8 @@ import jax
 import pytest
 
 import jaxkern
-from bench import serving, skinny
+from bench.case import option_case
+from bench.gemm import SKINNY, Gemm
 
 
 def only_call(case, contender):
@@ -13,13 +14,13 @@ def only_call(case, contender):
     return call
 
 
-@pytest.mark.parametrize("shape", skinny.SHAPES, ids=lambda shape: shape.name)
+@pytest.mark.parametrize("shape", SKINNY, ids=lambda shape: shape.name)
 def test_every_shape_takes_the_skinny_kernel(shape):
-    assert only_call(skinny.xla_case(shape), "jaxkern").rule == "sm90_skinny"
+    assert only_call(shape.case(), "jaxkern").rule == "sm90_skinny"
 
 
 def test_only_the_default_side_of_the_invariant_suite_splits_k():
-    case = serving.invariant_case(skinny.xla_case(skinny.Gemm(8, 1024, 16384, "NN")))
+    case = option_case(Gemm(8, 1024, 16384, "NN").case(), "batch_invariant")
     invariant, default = (only_call(case, side).kernels[0].ptx for side in case.jax_contenders)
     assert "st.async" in default
     assert "st.async" not in invariant

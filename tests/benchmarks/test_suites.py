@@ -12,7 +12,7 @@ import pytest
 import jaxkern
 from bench import attention, flex, gemm, masks, memory, schedules, startup, training
 from bench.attention import Attention
-from bench.case import measure, worst_error, worst_row_error
+from bench.case import measure, option_case, worst_error, worst_row_error
 from bench.gemm import Gemm
 from bench.suites import comparison, rule_comparison
 from bench.training import AttentionStep, DenseStep
@@ -111,7 +111,7 @@ CAUSAL_STEP = AttentionStep(Attention(2, 70, 4, 2, 32, causal=True))
     "make_case",
     [
         CAUSAL_STEP.case,
-        CAUSAL_STEP.deterministic_case,
+        lambda: option_case(CAUSAL_STEP.case(), "deterministic"),
         DenseStep(70, 40, 65).case,
     ],
     ids=["causal and grouped", "deterministic", "dense"],
@@ -184,7 +184,7 @@ def test_every_training_step_runs_on_cuda_kernels_in_both_directions(step):
 
 
 def test_the_deterministic_contender_is_the_subject_and_asks_for_it_in_both_passes():
-    case = CAUSAL_STEP.deterministic_case()
+    case = option_case(CAUSAL_STEP.case(), "deterministic")
     programs = (str(jax.make_jaxpr(each)(*input_types(case))) for each in case.jax_contenders.values())
     assert [program.count("deterministic=True") for program in programs] == [2, 0]
 
