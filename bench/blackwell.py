@@ -12,13 +12,10 @@ import jaxkern
 from bench.case import Case
 from bench.fp8 import E4M3, dequantized
 from bench.gemm import Gemm
-from bench.schedules import problem_of
-from jaxkern.ops.options import current_options
+from bench.plans import accepted, current_target, problem_of
 from jaxkern.plan.gemm_sm100 import best_tile, plan_gemm
-from jaxkern.plan.plan import Declined
 from jaxkern.plan.tile_ring import MAX_SLOTS
 from jaxkern.runtime.call import run_plan
-from jaxkern.runtime.device import target_for
 
 CAPABILITY = "10.0"
 MX_BLOCK = (1, 32)
@@ -39,11 +36,9 @@ def depth_case(shape: Gemm) -> Case:
     """One slot against each deeper ring, on the tile that dispatch picks. Below 1, a deeper ring is faster."""
 
     def run(slots: int, a: jax.Array, b: jax.Array) -> jax.Array:
-        problem, target = problem_of(shape), target_for("cuda", current_options().target)
+        problem, target = problem_of(shape), current_target()
         plan = plan_gemm(problem, target, replace(best_tile(problem, target), slots=slots))
-        if isinstance(plan, Declined):
-            raise ValueError(f"{shape.name} has no plan on {target.name}: {plan.reason}")
-        return run_plan(plan, a, b)[0]
+        return run_plan(accepted(plan, shape.name, target), a, b)[0]
 
     depths = {f"depth {slots}": functools.partial(run, slots) for slots in range(1, MAX_SLOTS + 1)}
     return replace(shape.case(), jax_contenders=depths, torch_contenders={})

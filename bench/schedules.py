@@ -12,16 +12,15 @@ import jax
 
 from bench.case import Case
 from bench.gemm import Gemm
-from jaxkern.ops.options import current_options
+from bench.plans import accepted, current_target, problem_of
 from jaxkern.plan.gemm_cost import best_tiles
 from jaxkern.plan.gemm_sm90 import GemmSchedule, default_schedule, plan_gemm
 from jaxkern.plan.gemm_tile import GemmTile, cluster_tiles
 from jaxkern.plan.order import BAND_ROWS
-from jaxkern.plan.plan import Declined, Plan
-from jaxkern.plan.problem import Array, GemmProblem
+from jaxkern.plan.plan import Plan
+from jaxkern.plan.problem import GemmProblem
 from jaxkern.plan.target import Target
 from jaxkern.runtime.call import run_plan
-from jaxkern.runtime.device import target_for
 
 
 @dataclass(frozen=True)
@@ -41,9 +40,7 @@ class Rule:
         tile = next(iter(best_tiles(problem, target).values()))
 
         def plan(schedule: GemmSchedule) -> Plan:
-            if isinstance(verdict := plan_gemm(problem, target, tile, schedule), Declined):
-                raise ValueError(f"{shape.name} has no plan on {target.name}: {verdict.reason}")
-            return verdict
+            return accepted(plan_gemm(problem, target, tile, schedule), shape.name, target)
 
         default = default_schedule(problem, target, tile)
         on, off = plan(default), plan(self.without(default, problem, target, tile))
@@ -52,15 +49,8 @@ class Rule:
         return {"on": on, "off": off}
 
     def _run(self, shape: Gemm, side: str, a: jax.Array, b: jax.Array) -> jax.Array:
-        (product,) = run_plan(self.plans(shape, target_for("cuda", current_options().target))[side], a, b)
+        (product,) = run_plan(self.plans(shape, current_target())[side], a, b)
         return product
-
-
-def problem_of(shape: Gemm) -> GemmProblem:
-    operands = jax.eval_shape(shape.make_inputs, jax.random.key(0))
-    a, b = (Array(x.shape, x.dtype.name, x.dtype.itemsize) for x in operands)
-    out = replace(a, shape=(shape.m, shape.n))
-    return GemmProblem(a, b, None, None, out, transpose_a=shape.layout[0] == "T", transpose_b=shape.layout[1] == "T")
 
 
 def _usual_bands(schedule: GemmSchedule, problem: GemmProblem, target: Target, tile: GemmTile) -> GemmSchedule:

@@ -8,16 +8,15 @@ import jax
 
 from bench.attention import Attention
 from bench.case import Case
+from bench.plans import accepted, array_of, current_target
 from bench.serving import SHORT, paged_case
-from jaxkern.ops.options import current_options
 from jaxkern.plan.attention_forward_sm90 import best_tiling, plan_forward
 from jaxkern.plan.attention_pieces import ShortTile, choose_line
 from jaxkern.plan.attention_short_sm90 import ShortSchedule, best_schedule, plan_short
 from jaxkern.plan.plan import Declined, Plan
-from jaxkern.plan.problem import Array, AttentionProblem
+from jaxkern.plan.problem import AttentionProblem
 from jaxkern.plan.target import Target
 from jaxkern.runtime.call import run_plan
-from jaxkern.runtime.device import target_for
 
 Planner = Callable[[AttentionProblem, Target], Plan | Declined]
 
@@ -37,13 +36,13 @@ def _long(problem: AttentionProblem, target: Target) -> Plan | Declined:
 
 def _run(planner: Planner, operands: Mapping[str, jax.Array], page_size: int = 0) -> jax.Array:
     problem = AttentionProblem(
-        **{name: Array(x.shape, x.dtype.name, x.dtype.itemsize) for name, x in operands.items()},  # type: ignore[arg-type]
+        **{name: array_of(x) for name, x in operands.items()},  # type: ignore[arg-type]
         key_page_size=page_size,
         value_page_size=page_size,
         scale=operands["query"].shape[-1] ** -0.5,
     )
-    if isinstance(plan := planner(problem, target_for("cuda", current_options().target)), Declined):
-        raise ValueError(f"{problem} has no plan: {plan.reason}")
+    target = current_target()
+    plan = accepted(planner(problem, target), problem, target)
     (output,) = run_plan(plan, *(operands[name] for name in problem.operands))
     return output
 

@@ -14,6 +14,7 @@ from bench import attention, flex, gemm, masks, memory, schedules, startup, trai
 from bench.attention import Attention
 from bench.case import measure, option_case, worst_error, worst_row_error
 from bench.gemm import Gemm
+from bench.plans import problem_of
 from bench.suites import comparison, rule_comparison
 from bench.training import AttentionStep, DenseStep
 from jaxkern.dispatch.gemm import GEMM_RULES
@@ -266,7 +267,7 @@ def schedule_of(plan):
 
 
 def dispatched_plan(shape):
-    problem = schedules.problem_of(shape)
+    problem = problem_of(shape)
     (call,) = jaxkern.explain(shape.ours, *input_types(shape.case()), target="h100").calls
     plan = GEMM_RULES.choose(problem, H100, Request("cuda")).plan
     assert [kernel.name for kernel in call.kernels] == [launch.kernel.name for launch in plan.launches]
