@@ -68,6 +68,9 @@ def render(page: Path, runs: Mapping[str, Run]) -> dict[Path, str]:
             title = f"Speed of {subject} relative to {'the better of ' * (len(peers) > 1)}{' and '.join(peers)}"
             files[page.parent / chart] = ratio_chart(title, by_kind)
             blocks.append(f"![{title}]({chart})")
+        if absent := _unmeasured(suite, run):
+            blocks.append(f"**Not measured:** run `python -m bench {suite}` for these cases.")
+            blocks.append("\n".join(f"- {name}" for name in absent))
         sections[suite] = "\n\n".join(blocks)
     return files | {page: _filled(page, sections, required=runs)} | _readme(page, runs)
 
@@ -84,10 +87,14 @@ def summary(runs: Mapping[str, Run]) -> str:
     for suite, run in runs.items():
         if _is_pairwise(suite):
             continue
-        failures = sum("failure" in row for row in run["rows"])
+        left_out = {
+            "failed": sum("failure" in row for row in run["rows"]),
+            "not measured": len(_unmeasured(suite, run)),
+        }
+        remarks = "".join(f", and {number} {why}" for why, number in left_out.items() if number)
         for kind, by_case in ratios(run["rows"]).items():
             worst = min(by_case, key=by_case.__getitem__)
-            count = f"{len(by_case)}, and {failures} failed" if failures else str(len(by_case))
+            count = f"{len(by_case)}{remarks}"
             mean = statistics.geometric_mean(by_case.values())
             lines.append([f"`{suite}`", kind, count, f"**{mean:.3f}**", f"{by_case[worst]:.3f}", worst])
     return _table(["Suite", "Time", "Cases", "Geometric mean", "Worst ratio", "Worst case"], lines) if lines else ""
@@ -199,6 +206,12 @@ def _pair_cells(row: Row, card: str) -> list[str]:
 
 def _is_pairwise(suite: str) -> bool:
     return suite in SUITES and SUITES[suite].pairwise
+
+
+def _unmeasured(suite: str, run: Run) -> list[str]:
+    """The cases that were added since the run, or that it was stopped before."""
+    recorded = {row["name"] for row in run["rows"]}
+    return [name for name in SUITES[suite].case_names if name not in recorded] if suite in SUITES else []
 
 
 def _contenders(rows: Sequence[Row]) -> list[str]:

@@ -31,7 +31,7 @@ from bench.results import Row
 class Suite:
     """In a `pairwise` suite, each row has one peer and answers its own question, so the rows have no mean.
 
-    One with a `capability` runs only on such a card.
+    One with a `capability` runs only on such a card. The report says which of `case_names` a run has no row for.
     """
 
     about: str
@@ -39,12 +39,15 @@ class Suite:
     needs_gpu: bool = True
     pairwise: bool = False
     capability: str | None = None
+    case_names: tuple[str, ...] = ()
 
 
-def comparison(about: str, cases: Iterable[Case], *, sustained: bool, **rounds: Any) -> Suite:
+def comparison(about: str, cases: Iterable[Case], *, sustained: bool = False, **rounds: Any) -> Suite:
     """Sustained times cost seconds for each case, where busy times cost tenths."""
     listed = list(cases)
-    return Suite(about, lambda: measure(listed, sustained=sustained, **rounds))
+    return Suite(
+        about, lambda: measure(listed, sustained=sustained, **rounds), case_names=tuple(case.name for case in listed)
+    )
 
 
 def rule_comparison(about: str, rule: schedules.Rule) -> Suite:
@@ -53,7 +56,7 @@ def rule_comparison(about: str, rule: schedules.Rule) -> Suite:
 
 
 def pairwise_comparison(about: str, cases: Iterable[Case]) -> Suite:
-    return replace(comparison(about, cases, sustained=False), pairwise=True)
+    return replace(comparison(about, cases), pairwise=True)
 
 
 def blackwell_comparison(about: str, cases: Iterable[Case]) -> Suite:
@@ -62,60 +65,52 @@ def blackwell_comparison(about: str, cases: Iterable[Case]) -> Suite:
 
 SUITES = {
     "gemm": comparison("dense products against XLA and cuBLAS", (shape.case() for shape in gemm.DENSE), sustained=True),
-    "skinny": comparison("few rows against XLA and cuBLAS", (shape.case() for shape in gemm.SKINNY), sustained=False),
-    "skinny-xla": comparison(
-        "few rows against XLA alone", (shape.xla_case() for shape in gemm.SKINNY), sustained=False
-    ),
+    "skinny": comparison("few rows against XLA and cuBLAS", (shape.case() for shape in gemm.SKINNY)),
+    "skinny-xla": comparison("few rows against XLA alone", (shape.xla_case() for shape in gemm.SKINNY)),
     "skinny-invariant": comparison(
         "few rows, batch-invariant against the default",
         (option_case(shape.case(), "batch_invariant") for shape in gemm.SKINNY),
-        sustained=False,
     ),
     "ragged": comparison("ragged products against CUTLASS", (x.case() for x in ragged.FORWARD), sustained=True),
     "ragged-training": comparison(
         "ragged products and their gradients against CUTLASS", (x.case() for x in ragged.TRAINING), sustained=True
     ),
-    "ragged-xla": comparison(
-        "ragged products against jax.lax.ragged_dot", (x.xla_case() for x in ragged.FORWARD), sustained=False
-    ),
+    "ragged-xla": comparison("ragged products against jax.lax.ragged_dot", (x.xla_case() for x in ragged.FORWARD)),
     "ragged-decoding": comparison(
-        "few rows for each expert, against the bandwidth", (x.decoding_case() for x in ragged.DECODING), sustained=False
+        "few rows for each expert, against the bandwidth", (x.decoding_case() for x in ragged.DECODING)
     ),
-    "ragged-models": comparison("experts of public models", (x.case() for x in ragged.MODELS), sustained=False),
+    "ragged-models": comparison("experts of public models", (x.case() for x in ragged.MODELS)),
     "ragged-models-training": comparison(
-        "experts of public models and their gradients", (x.case() for x in ragged.MODELS_TRAINING), sustained=False
+        "experts of public models and their gradients", (x.case() for x in ragged.MODELS_TRAINING)
     ),
     "swiglu": comparison("gated products against XLA", (shape.case() for shape in gated.SHAPES), sustained=True),
     "fp8": comparison("block-scaled fp8 against cuBLAS", map(fp8.product_case, fp8.PRODUCTS), sustained=True),
     "fp8-weights": comparison(
-        "few bf16 rows times fp8 weights, against XLA and bf16", map(fp8.weight_case, gemm.SKINNY), sustained=False
+        "few bf16 rows times fp8 weights, against XLA and bf16", map(fp8.weight_case, gemm.SKINNY)
     ),
     "fp8-training": comparison(
         "a layer and its gradients, fp8_block against bf16", map(fp8.layer_case, fp8.LAYERS), sustained=True
     ),
-    "quantize": comparison("quantizing, against the bandwidth", map(fp8.quantize_case, fp8.BLOCKS), sustained=False),
+    "quantize": comparison("quantizing, against the bandwidth", map(fp8.quantize_case, fp8.BLOCKS)),
     "attention": comparison(
         "forward attention against cuDNN", (shape.case() for shape in attention.FORWARD), sustained=True
     ),
-    "short-queries": comparison("short queries against cuDNN", (x.case() for x in serving.SHORT), sustained=False),
-    "short-tiles": comparison("16 rows against tiles of 64", short_tiles.height_cases(), sustained=False),
-    "gather": comparison("pages of 1, by shuffles against shared memory", short_tiles.gather_cases(), sustained=False),
+    "short-queries": comparison("short queries against cuDNN", (x.case() for x in serving.SHORT)),
+    "short-tiles": comparison("16 rows against tiles of 64", short_tiles.height_cases()),
+    "gather": comparison("pages of 1, by shuffles against shared memory", short_tiles.gather_cases()),
     "bandwidth": Suite("how fast the card's memory can be read", serving.bandwidth_rows),
     "paged": comparison(
         "shuffled pages against contiguous keys",
         (serving.paged_case(shape, size) for shape in serving.SHORT for size in serving.PAGE_SIZES),
-        sustained=False,
     ),
-    "packed": comparison("a packed batch against two calls", (x.case() for x in serving.MIXED), sustained=False),
+    "packed": comparison("a packed batch against two calls", (x.case() for x in serving.MIXED)),
     "attention-invariant": comparison(
         "attention, batch-invariant against the default",
         (option_case(shape.case(), "batch_invariant") for shape in (*serving.SHORT, *attention.FORWARD)),
-        sustained=False,
     ),
     "gemm-invariant": comparison(
         "dense products, batch-invariant against the default",
         (option_case(shape.case(), "batch_invariant") for shape in gemm.DENSE),
-        sustained=False,
     ),
     "attention-training": comparison(
         "attention and its gradients against cuDNN", (step.case() for step in training.ATTENTION), sustained=True
@@ -123,27 +118,20 @@ SUITES = {
     "attention-deterministic": comparison(
         "attention and its gradients, deterministic against the default",
         (option_case(step.case(), "deterministic") for step in training.ATTENTION),
-        sustained=False,
     ),
     "short-queries-triton": comparison(
-        "short queries in Triton against cuDNN",
-        (replace(x, implementation="triton").case() for x in serving.SHORT),
-        sustained=False,
+        "short queries in Triton against cuDNN", (replace(x, implementation="triton").case() for x in serving.SHORT)
     ),
     "attention-triton": comparison(
         "the Triton kernel's forward attention against FlashAttention-2",
         (triton_attention.flash_case(shape, backward=False) for shape in attention.FORWARD),
-        sustained=False,
     ),
     "attention-triton-training": comparison(
         "the Triton kernels' attention and its gradients against FlashAttention-2",
         (triton_attention.flash_case(shape, backward=True) for shape in attention.FORWARD),
-        sustained=False,
     ),
     "attention-float32": comparison(
-        "float32 attention and its gradients against XLA",
-        map(triton_attention.xla_case, triton_attention.FLOAT32),
-        sustained=False,
+        "float32 attention and its gradients against XLA", map(triton_attention.xla_case, triton_attention.FLOAT32)
     ),
     "masks": pairwise_comparison("masks and score modifiers, forward", masks.cases(backward=False)),
     "masks-training": pairwise_comparison("masks and score modifiers, with gradients", masks.cases(backward=True)),
@@ -153,15 +141,12 @@ SUITES = {
     ),
     "steps": Suite("whole training steps of Flax models against stock set-ups", steps.rows, pairwise=True),
     "memory": Suite("temporary memory of attention and its gradients", memory.rows),
-    "gemm-models": comparison("products of public models", (shape.case() for shape in gemm.MODELS), sustained=False),
+    "gemm-models": comparison("products of public models", (shape.case() for shape in gemm.MODELS)),
     "gemm-triton": comparison(
         "the Triton kernel's dense products against XLA and cuBLAS",
         (replace(shape, implementation="triton").case() for shape in gemm.DENSE),
-        sustained=False,
     ),
-    "attention-models": comparison(
-        "attention of public models", (shape.case() for shape in attention.MODELS), sustained=False
-    ),
+    "attention-models": comparison("attention of public models", (shape.case() for shape in attention.MODELS)),
     "gemm-random": Suite("seeded products against XLA", lambda: random_shapes.rows(random_shapes.gemm_case)),
     "attention-random": Suite("seeded attention against XLA", lambda: random_shapes.rows(random_shapes.attention_case)),
     "raster": rule_comparison("one band over all rows of tiles, on against off", schedules.RASTER),

@@ -91,6 +91,15 @@ def test_bytes_are_rated_against_the_bandwidth_of_a_known_card(card, rate):
     assert f"| reads | 10.0 | 20.0 | {rate} | 2.000 |" in table
 
 
+def test_cases_and_suites_with_no_recorded_run_are_said_to_have_none(page, monkeypatch):
+    monkeypatch.setitem(SUITES, "rule", Suite("a rule", lambda: iter(()), case_names=("wins", "breaks", "new")))
+    lines = report.render(page, {"rule": MADE_UP_RUN})[page].splitlines()
+    assert "| `rule` | busy | 2, and 1 failed, and 1 not measured | **2.000** | 0.500 | loses |" in lines
+    assert "**Not measured:** run `python -m bench rule` for these cases." in lines
+    assert [line for line in lines if line.startswith("- ")] == ["- new"]
+    assert "Not measured: run `python -m bench rule`." in report.render(page, {})[page]
+
+
 def test_results_with_no_place_in_the_page_are_refused(page):
     with pytest.raises(ValueError, match="lines for homeless"):
         report.render(page, {"homeless": MADE_UP_RUN})
