@@ -11,17 +11,14 @@ from bench.__main__ import main
 from bench.gemm import Gemm
 from bench.suites import SUITES
 from jaxkern.runtime import call
+from tests.benchmarks.cases import input_types, planned_calls
 from tests.checks import lower_for_cuda
 from tests.plan.problems import constants
 
 
-def input_types(case):
-    return jax.eval_shape(case.make_inputs, jax.random.key(0))
-
-
 def test_every_shape_takes_the_experimental_kernel():
     for case in (*map(blackwell.dense_case, gemm.DENSE), *map(blackwell.mxfp8_case, blackwell.SQUARES)):
-        (product,) = jaxkern.explain(case.jax_contenders["jaxkern"], *input_types(case), target="b200").calls
+        (product,) = planned_calls(case, target="b200")
         assert product.rule == "sm100_pair", case.name
 
 

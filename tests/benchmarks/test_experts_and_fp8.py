@@ -4,16 +4,14 @@ import dataclasses
 import functools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import jaxkern
 from bench import fp8, gated, ragged
 from bench.case import TOLERANCE, worst_error
 from bench.gemm import Gemm
 from bench.ragged import Ragged
-from tests.benchmarks.test_suites import input_types
+from tests.benchmarks.cases import planned_calls
 
 SMALL_CASES = {
     "ragged": Ragged(3, 70, 40, 24).xla_case(),
@@ -31,10 +29,7 @@ SMALL_CASES = {
 @pytest.mark.costly(3)
 def test_contenders_pass_the_check_and_a_fifth_too_much_in_any_result_does_not(name):
     case = SMALL_CASES[name]
-    random = np.random.default_rng(0)
-    with pytest.MonkeyPatch.context() as patch:  # JAX's generator takes longer to compile than all the rest.
-        patch.setattr(jax.random, "normal", lambda _, shape: jnp.asarray(random.standard_normal(shape, np.float32)))
-        inputs = jax.jit(case.make_inputs)(jax.random.key(0))
+    inputs = jax.jit(case.make_inputs)(jax.random.key(0))
     error = functools.partial(worst_error, expected=jax.jit(case.reference)(*inputs))
     sample = jax.jit(case.sample)
     for contender, function in case.jax_contenders.items():
@@ -71,8 +66,7 @@ def test_pytorchs_peers_compute_what_jaxkern_does(case, measure_without_cupti):
     ],
 )
 def test_the_subject_runs_on_cuda_kernels_alone(case, operations):
-    subject = next(iter(case.jax_contenders.values()))
-    calls = jaxkern.explain(subject, *input_types(case), target="h100").calls
+    calls = planned_calls(case, next(iter(case.jax_contenders)))
     assert [call.implementation for call in calls] == ["cuda"] * operations
 
 

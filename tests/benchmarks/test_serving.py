@@ -3,13 +3,12 @@
 import jax
 import pytest
 
-import jaxkern
 from bench import serving
 from bench.attention import Attention
 from bench.case import option_case, worst_error
 from bench.serving import Mixed, paged_case
+from tests.benchmarks.cases import name_of, planned_calls
 from tests.benchmarks.fake_card import SteadyClock
-from tests.benchmarks.test_suites import input_types, name_of
 
 SMALL = Attention(9, 2, 4, 2, 16, keys=21)
 
@@ -31,9 +30,8 @@ def test_both_contenders_compute_what_the_reference_does(case):
 def test_the_contenders_have_cuda_kernels():
     paged = [paged_case(shape, size) for shape in serving.SHORT[::3] for size in serving.PAGE_SIZES]
     for case in (*paged, *(shape.case() for shape in serving.MIXED)):
-        for contender in case.jax_contenders.values():
-            calls = jaxkern.explain(contender, *input_types(case), target="h100").calls
-            assert {call.implementation for call in calls} == {"cuda"}
+        for contender in case.jax_contenders:
+            assert {call.implementation for call in planned_calls(case, contender)} == {"cuda"}
 
 
 def test_the_bandwidth_is_the_bytes_over_the_time_of_one_call():

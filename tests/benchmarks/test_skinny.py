@@ -1,20 +1,18 @@
 """The skinny suites time the kernels that they are named for."""
 
-import jax
 import pytest
 
-import jaxkern
 from bench.case import option_case
 from bench.gemm import SKINNY, Gemm
+from tests.benchmarks.cases import name_of, planned_calls
 
 
 def only_call(case, contender):
-    types = jax.eval_shape(case.make_inputs, jax.random.key(0))
-    (call,) = jaxkern.explain(case.jax_contenders[contender], *types, target="h100").calls
+    (call,) = planned_calls(case, contender)
     return call
 
 
-@pytest.mark.parametrize("shape", SKINNY, ids=lambda shape: shape.name)
+@pytest.mark.parametrize("shape", SKINNY, ids=name_of)
 def test_every_shape_takes_the_skinny_kernel(shape):
     assert only_call(shape.case(), "jaxkern").rule == "sm90_skinny"
 
