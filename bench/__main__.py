@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="python -m bench",
         description=__doc__,
-        epilog="suites:\n" + "\n".join(f"  {name:25}{suite.about}" for name, suite in SUITES.items()),
+        epilog="suites:\n" + "\n".join(f"  {name:27}{suite.about}" for name, suite in SUITES.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument(

@@ -122,6 +122,14 @@ SHORT = (
     Attention(1, 1, 32, 8, 128, keys=32768),
 )
 
+MODELS = (
+    Attention(8, 1, 64, 8, 128, keys=8192, model="Llama 3.1 70B"),
+    Attention(1, 1, 14, 2, 64, keys=2048, model="Qwen2.5 0.5B"),
+    Attention(32, 1, 40, 8, 128, keys=4096, model="Qwen3 14B"),
+    Attention(32, 1, 4, 1, 256, keys=512, model="Gemma 3 1B local layer"),
+    Attention(16, 5, 20, 20, 64, keys=1500, dtype="float16", model="Whisper large-v3 cross-attention, 5 beams"),
+)
+
 PAGE_SIZES = (16, 256)
 
 MIXED = (Mixed(2048, 63, 4096, 32, 8),)

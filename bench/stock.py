@@ -1,12 +1,12 @@
 """The stock set-ups that a training step is measured against. All leave their matrix products to XLA."""
 
 import functools
-import importlib
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from bench.attention import private_cudnn
 from examples.backends import BACKENDS, Backend, document_mask, flax_attention
 
 
@@ -39,7 +39,7 @@ def cudnn_packed(most_documents: int) -> Backend:
     """cuDNN's own layout for packed sequences, which skips the blocks between documents. JAX keeps it private."""
 
     def attend(query: jax.Array, key: jax.Array, value: jax.Array, *, is_causal: bool, segment_ids: jax.Array) -> Any:
-        cudnn = importlib.import_module("jax._src.cudnn.fused_attention_stablehlo")
+        cudnn = private_cudnn()
         lengths, offsets = lengths_and_offsets(segment_ids, most_documents)
         return cudnn.dot_product_attention(
             query,

@@ -147,6 +147,10 @@ SUITES = {
         (replace(shape, implementation="triton").case() for shape in gemm.DENSE),
     ),
     "attention-models": comparison("attention of public models", (shape.case() for shape in attention.MODELS)),
+    "attention-models-training": comparison(
+        "attention of public models and its gradients", (step.case() for step in training.ATTENTION_MODELS)
+    ),
+    "short-queries-models": comparison("decoding attention of public models", (x.case() for x in serving.MODELS)),
     "gemm-random": Suite("seeded products against XLA", lambda: random_shapes.rows(random_shapes.gemm_case)),
     "attention-random": Suite("seeded attention against XLA", lambda: random_shapes.rows(random_shapes.attention_case)),
     "raster": rule_comparison("one band over all rows of tiles, on against off", schedules.RASTER),

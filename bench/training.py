@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from bench.attention import FORWARD, Attention, Peer, exact_attention
+from bench.attention import FORWARD, TRAINED_MODELS, Attention, Peer, exact_attention
 from bench.case import Arrays, Case, sampled_rows
 from bench.gemm import Gemm
 
@@ -73,13 +73,16 @@ class AttentionStep:
             raise ValueError("the reference for gradients takes no lengths")
 
     def case(self, peer: Peer | None = "cuDNN") -> Case:
-        return _with_gradients(
+        # The backward pass has three products of the keys' size and two of the values'; the forward pass, one of each.
+        key_size, value_size = self.forward.head_size, self.forward.output_shape[-1]
+        case = _with_gradients(
             self.forward.case(peer),
             self.forward.output_shape,
-            work=3.5,
+            work=(4 * key_size + 3 * value_size) / (key_size + value_size),
             sample=lambda result, *_: self.checked(_sampled(result[0], axis=1), *self.last_group(*result)),
             reference=self.reference,
         )
+        return _with_even_length_for_cudnn(case, self.forward) if peer == "cuDNN" and self.forward.length % 2 else case
 
     @property
     def name(self) -> str:
@@ -109,6 +112,26 @@ class AttentionStep:
         return output_rows, d_value, jnp.concatenate([d_query, output], -1), jnp.concatenate([d_key, d_value], -1)
 
 
+def _with_even_length_for_cudnn(case: Case, shape: Attention) -> Case:
+    """JAX refuses cuDNN's gradients at an odd length, so cuDNN gets a dead token more, in copies made beforehand."""
+    longer = replace(shape, length=shape.length + 1, padded=True)
+
+    def make_inputs(key: jax.Array) -> tuple[jax.Array, ...]:
+        inputs = case.make_inputs(key)
+        return *inputs, *(jnp.pad(x, ((0, 0), (0, 1), (0, 0), (0, 0))) for x in inputs)
+
+    def cudnn(*inputs: jax.Array) -> Arrays:
+        return step(lambda *operands: longer.stock("cudnn", *operands, jnp.asarray(shape.live_lengths)), *inputs[4:])
+
+    return replace(
+        case,
+        make_inputs=make_inputs,
+        sample=lambda results, *_: case.sample([x[:, : shape.length] for x in results]),
+        reference=lambda *inputs: case.reference(*inputs[:4]),
+        jax_contenders={"jaxkern": lambda *inputs: case.jax_contenders["jaxkern"](*inputs[:4]), "cuDNN": cudnn},
+    )
+
+
 @dataclass(frozen=True)
 class DenseStep:
     """`gelu(x @ w + bias)` for `x` of `[m, k]` and `w` of `[k, n]`."""
@@ -131,5 +154,7 @@ def _sampled(x: jax.Array, axis: int = 0) -> jax.Array:
 
 
 ATTENTION = tuple(map(AttentionStep, FORWARD))
+
+ATTENTION_MODELS = tuple(map(AttentionStep, TRAINED_MODELS))
 
 DENSE = (DenseStep(8192, 4096, 1024), DenseStep(8192, 1024, 4096), DenseStep(16384, 3072, 768))

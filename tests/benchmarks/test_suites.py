@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxkern
-from bench import attention, flex, gemm, masks, memory, schedules, startup, training
+from bench import attention, flex, gemm, masks, memory, schedules, serving, startup, training
 from bench.attention import Attention
 from bench.case import measure, option_case, worst_error, worst_row_error
 from bench.gemm import Gemm
@@ -20,6 +20,7 @@ from bench.training import AttentionStep, DenseStep
 from jaxkern.dispatch.gemm import GEMM_RULES
 from jaxkern.dispatch.rules import Request
 from jaxkern.plan.target import NAMED_TARGETS
+from tests.benchmarks.cases import input_types, name_of, planned_calls
 from tests.benchmarks.fake_card import FakeCard
 from tests.checks import count_launches, lower_for_cuda
 
@@ -32,14 +33,6 @@ SMALL_GEMMS = [
     Gemm(70, 40, 65, "TT"),
 ]
 SMALL_ATTENTION = [Attention(3, 70, 4, 2, 32, causal=True, padded=True), Attention(2, 70, 2, 2, 64)]
-
-
-def name_of(shape):
-    return shape.name
-
-
-def input_types(case):
-    return jax.eval_shape(case.make_inputs, jax.random.key(0))
 
 
 def with_contenders(shape, **contenders):
@@ -98,10 +91,12 @@ def test_operations_are_counted_for_live_tokens_and_halved_when_causal():
     assert padded.case().flops == 4 * 4 * 32 * (lengths**2).sum() < 4 * 4 * 32 * 5 * 10**2
 
 
-@pytest.mark.parametrize("shape", [*gemm.DENSE, *gemm.MODELS, *attention.FORWARD, *attention.MODELS], ids=name_of)
+@pytest.mark.parametrize(
+    "shape", [*gemm.DENSE, *gemm.MODELS, *attention.FORWARD, *attention.MODELS, *serving.MODELS], ids=name_of
+)
 def test_every_benchmark_has_a_cuda_kernel(shape):
     case = shape.case()
-    (call,) = jaxkern.explain(case.jax_contenders["jaxkern"], *input_types(case), target="h100").calls
+    (call,) = planned_calls(case)
     assert call.implementation == "cuda"
 
 
@@ -117,15 +112,9 @@ CAUSAL_STEP = AttentionStep(Attention(2, 70, 4, 2, 32, causal=True))
     ],
     ids=["causal and grouped", "deterministic", "dense"],
 )
-@pytest.mark.usefixtures("jaxkern_on_xla")
+@pytest.mark.usefixtures("jaxkern_on_xla", "cudnn_on_xla")
 @pytest.mark.costly(1)
 def test_training_steps_agree_with_their_references(make_case, measure_without_cupti, monkeypatch):
-    real_attention = jax.nn.dot_product_attention
-    monkeypatch.setattr(
-        jax.nn,
-        "dot_product_attention",
-        lambda *args, **named: real_attention(*args, **named | {"implementation": "xla"}),
-    )
     monkeypatch.setattr(training, "REFERENCE_BLOCK", 32)
     (row,) = measure_without_cupti(make_case())
     assert "failure" not in row
@@ -175,11 +164,13 @@ def test_a_step_counts_the_operations_of_its_backward_pass():
 
 
 @pytest.mark.parametrize(
-    "step", [*training.ATTENTION, *map(AttentionStep, memory.SHAPES), *training.DENSE], ids=name_of
+    "step",
+    [*training.ATTENTION, *training.ATTENTION_MODELS, *map(AttentionStep, memory.SHAPES), *training.DENSE],
+    ids=name_of,
 )
 def test_every_training_step_runs_on_cuda_kernels_in_both_directions(step):
     case = step.case()
-    calls = jaxkern.explain(case.jax_contenders["jaxkern"], *input_types(case), target="h100").calls
+    calls = planned_calls(case)
     operations = ["gemm"] * 3 if isinstance(step, DenseStep) else ["attention", "attention_backward"]
     assert [(call.op, call.implementation) for call in calls] == [(operation, "cuda") for operation in operations]
 
@@ -215,16 +206,10 @@ def small_mask_cases(backward):
     [(False, ("documents", "Bias")), (True, ("Lengths",))],
     ids=["forward", "training"],
 )
-@pytest.mark.usefixtures("jaxkern_on_xla")
+@pytest.mark.usefixtures("jaxkern_on_xla", "cudnn_on_xla")
 @pytest.mark.costly(1)
 def test_masked_contenders_agree_with_their_references(backward, kinds, measure_without_cupti, monkeypatch):
     """A sample, since the references are slow to compile. The benchmark checks every case whenever it runs."""
-    real_attention = jax.nn.dot_product_attention
-    monkeypatch.setattr(
-        jax.nn,
-        "dot_product_attention",
-        lambda *args, **named: real_attention(*args, **named | {"implementation": "xla"}),
-    )
     monkeypatch.setattr(training, "REFERENCE_BLOCK", 36)
     rows = measure_without_cupti(*(x for x in small_mask_cases(backward) if any(kind in x.name for kind in kinds)))
     assert len(rows) == len(kinds)
@@ -253,7 +238,7 @@ def test_only_visible_keys_count_as_operations():
 
 @pytest.mark.parametrize("case", [*masks.cases(backward=True), *flex.cases()], ids=name_of)
 def test_every_mask_runs_on_cuda_kernels(case):
-    calls = jaxkern.explain(case.jax_contenders["jaxkern"], *input_types(case), target="h100").calls
+    calls = planned_calls(case)
     assert {call.implementation for call in calls} == {"cuda"}
 
 
