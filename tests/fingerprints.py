@@ -6,6 +6,7 @@ A change that leaves every line alone leaves these calls' launches alone, and wi
 import argparse
 import hashlib
 import itertools
+import struct
 from dataclasses import replace
 from unittest import mock
 
@@ -15,6 +16,7 @@ from jaxkern.plan.target import NAMED_TARGETS
 from tests.stress import draws
 
 TARGETS = ("h100", "a100", "l40s", "b200")
+_EXECUTABLE = 4  # Among an ELF section's flags.
 
 
 def calls_of(case):
@@ -27,6 +29,13 @@ def calls_of(case):
     return [each.args[:3] for each in decide.call_args_list]
 
 
+def instructions(cubin):
+    """Its executable sections. The others also list the constants' names, whether or not any code reads them."""
+    first, entry_size, count = struct.unpack_from("<Q10xHH", cubin, 0x28)
+    sections = (struct.unpack_from("<8xQ8xQQ", cubin, first + index * entry_size) for index in range(count))
+    return b"".join(cubin[start : start + size] for flags, start, size in sections if flags & _EXECUTABLE)
+
+
 def fingerprint(operation, avals, call, target, implementation, *, cubins=False):
     options = replace(call.policy.options, experimental=True)
     call = replace(call, policy=replace(call.policy, implementation=implementation, options=options))
@@ -36,7 +45,7 @@ def fingerprint(operation, avals, call, target, implementation, *, cubins=False)
         return "refused"
     digest = hashlib.sha256(repr(decision.plan).encode())
     for launch in decision.plan.launches if decision.plan and cubins else ():
-        digest.update(compile_kernel(launch.kernel).cubin)
+        digest.update(instructions(compile_kernel(launch.kernel).cubin))
     return f"{decision.rule} {digest.hexdigest()[:16]}"
 
 
