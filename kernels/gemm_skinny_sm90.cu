@@ -51,7 +51,7 @@ DEVICE void produce(Sources from, Work work) {
       load_operand<Plan::A>(from.a, ring, work.tile.batch, work.tile.row, depth);
     }
   }
-  if constexpr (SCALED) await_own_scales();
+  if constexpr (SCALED) await_own_copies();
 }
 
 // An operand of a stage, from `depth` of k and `row` of the tile on.

@@ -188,6 +188,7 @@ DEVICE void consume(Output::Arrays arrays, ScaleArrays scales, u32 warp) {
     }
     // All CTAs store at once, which is as much as DRAM can take. So a residual comes after that, and is used last.
     constexpr int FETCHING_STEPS = Plan::staged_residual * Plan::storing_steps;
+    static_assert(!(Plan::ragged_k && FETCHING_STEPS), "a short group would have fewer steps than these");
     if constexpr (Plan::staged_residual) {
       output.prefetch(at);
       output.request_residual(0, at);
@@ -196,10 +197,8 @@ DEVICE void consume(Output::Arrays arrays, ScaleArrays scales, u32 warp) {
     for (u32 step = Plan::storing_steps; step < steps - FETCHING_STEPS; ++step) {
       multiplier.step(step, steps, Plan::storing_steps == 0, [] {});
     }
-    if constexpr (Plan::staged_residual) {
-      UNROLL for (int panel = 0; panel < FETCHING_STEPS; ++panel) {
-        multiplier.step(steps - FETCHING_STEPS + panel, steps, false, [&] { output.receive_residual(panel, at); });
-      }
+    UNROLL for (int panel = 0; panel < FETCHING_STEPS; ++panel) {
+      multiplier.step(steps - FETCHING_STEPS + panel, steps, false, [&] { output.receive_residual(panel, at); });
     }
     turn.pass();
 

@@ -82,8 +82,6 @@ class Addends {
   using Scores = Fragment<Plan::block_columns>;
 
  public:
-  static constexpr bool PRESENT = Plan::Bias::present || Plan::Alibi::present;
-
   DEVICE Addends(const ScorePatch<Plan>& at, const ScoreArrays& arrays, const BiasRing<Plan>& bias)
       : at_(at), bias_(bias), diagonal_(at.block.columns().diagonal - at.first_column() + at.tile_row(0)) {
     if constexpr (Plan::Alibi::present) {

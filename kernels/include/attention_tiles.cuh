@@ -107,7 +107,8 @@ class BlockSummary {
 //
 // Blocks are cut backwards from the tile's `end`. So none reaches into the padding, whatever that holds, and one edge
 // of a causal mask or a window lies at a block's end. The lowest block may start below 0, where TMA supplies zeros.
-// With a bias, a summary or dropout, the plan keeps blocks `on_grid` instead, at multiples of their width.
+// With a bias, a summary, dropout or pages, or where the parts of a split sweep would overlap, the plan keeps blocks
+// `on_grid` instead, at multiples of their width.
 template <class Plan>
 class BlockCursor {
   using Summary = BlockSummary<Plan>;

@@ -66,7 +66,7 @@ class Scales {
         asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(stages.full().address) : "memory");
       }
     }
-    asm volatile("cp.async.wait_all;" ::: "memory");
+    await_own_copies();
   }
 
   // `first_row` is that of the calling warp within a tile.

@@ -55,8 +55,6 @@ DEVICE void count_scales_in(Barrier full) {
   __syncwarp();
 }
 
-DEVICE void await_own_scales() { asm volatile("cp.async.wait_all;" ::: "memory"); }
-
 // Adds the product of one block of k to the total. If PAIRED, a thread's halves are neighbouring columns of B.
 template <class AScales, class BScales, bool PAIRED, int ROWS>
 DEVICE void promote(Fragment<ROWS>& total, Fragment<ROWS>& partial, u32 stage, int block, u32 warp) {

@@ -1,6 +1,6 @@
 // The running softmax of a thread's two rows, over blocks of scores.
 #pragma once
-#include "wgmma.cuh"
+#include "fragment.cuh"
 
 // Works in base 2, so the scores' unit, log2(e) and the shift fold into one multiply-add before each exponential.
 // A bias or ALiBi can make scores so large that rounding the folded shift would swamp their differences. The plan then

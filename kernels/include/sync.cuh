@@ -67,6 +67,8 @@ DEVICE void claim_registers() {
   if constexpr (COUNT > 0) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
 
+DEVICE void await_own_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 // Waits for all WARPS warps of a group. Named barrier 0 is __syncthreads.
 template <int WARPS>
 DEVICE void meet_warps(u32 group) {
