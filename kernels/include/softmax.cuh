@@ -31,8 +31,9 @@ class OnlineSoftmax {
   // A row's shift follows its maximum only when that has grown by more than this. Weights then stay under 2^8, which
   // float16 holds, and most blocks leave the output unscaled.
   static constexpr float SLACK = 8 / Exp::LOG2_PER_SHIFT;
-  // Without the maximum, a thread's sum of one block's weights is what is bounded.
-  static constexpr float MOST_WEIGHT = is_same<typename Plan::Element, float16> ? 0x1p15f : 0x1p24f;
+  // Without the maximum, a thread's sum of one block's weights is what is bounded. bfloat16 would hold more, but a
+  // weight that dwarfs the rest of its row must become exactly 1, or its rounding error passes whole into the output.
+  static constexpr float MOST_WEIGHT = 0x1p15f;
   using Weights = Packed<typename Plan::Element, Plan::block_columns>;
 
  public:

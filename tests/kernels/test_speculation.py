@@ -15,6 +15,7 @@ PROFILES = {
     "rising": np.linspace(0, 300, KEYS),
     "creeping past the bound": np.linspace(0, 24, KEYS),
     "a plateau just under it": np.where(np.arange(KEYS) > 200, 6, 0),
+    "a first key that dwarfs the rest": np.where(np.arange(KEYS) == 0, 19, 0),
     "one leap past float32's range": np.where(np.arange(KEYS) == 777, 120, 0),
     "all far below zero": np.full(KEYS, -200),
 }
