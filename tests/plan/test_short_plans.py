@@ -4,7 +4,7 @@ import itertools
 from dataclasses import replace
 
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from jaxkern.plan import attention_short_sm90
@@ -30,6 +30,7 @@ def short_problems(draw, longest=16):
         is_causal=draw(st.booleans()),
         window=draw(st.none() | st.tuples(sizes(5000), st.integers(0, 20))),
     )
+    assume(problem.batch[0] * problem.heads * problem.keys < 2**35)  # Beyond, tiles are too many to count.
     return paged(problem, draw(st.integers(1, 300))) if draw(st.booleans()) else problem
 
 
