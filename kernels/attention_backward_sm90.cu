@@ -13,6 +13,7 @@
 #include "attention_io.cuh"
 #include "attention_masks.cuh"
 #include "attention_modifiers.cuh"
+#include "attention_terms.cuh"
 #include "plan.cuh"
 #include "score_gradients.cuh"
 #include "softmax.cuh"
@@ -22,7 +23,7 @@ using KeySideRows = TileOperand<Plan, Plan::KeySideRows>;
 using ValueSideRows = Operand<Plan::ValueSideRows>;
 using KeySideColumns = Operand<Plan::KeySideColumns>;
 using ValueSideColumns = Operand<Plan::ValueSideColumns>;
-using ColumnTerms = Ring<Plan::ColumnTerms>;
+using ColumnTerms = ColumnTermsRing<Plan>;
 using KeySideGradient = Result<Plan, Plan::KeySideGradient>;
 using ValueSideGradient = Result<Plan, Plan::ValueSideGradient>;
 
@@ -37,38 +38,6 @@ struct Gradients {
   ValueSideGradient value_side;
   ScoreGradients<Plan>::Arrays of_scores;
 };
-
-// A query's softmax shift and its D, from attention_terms.cu. Queries that are not live get weights of exp(-inf).
-DEVICE float2 query_terms(const float2* terms, int batch, int head, int query, int live_end) {
-  const float2* of_head = terms + (i64(batch) * Plan::heads + head) * Plan::queries;
-  const float2 loaded = __ldg(of_head + min(u32(query), u32(Plan::queries - 1)));
-  return u32(query) < u32(live_end) ? loaded : float2{-minus_infinity(), 0};
-}
-
-// A stage of ColumnTerms.
-struct BlockTerms {
-  float shift[Plan::block_columns], d[Plan::block_columns];
-};
-
-DEVICE void load_terms(ColumnTerms& ring, const float2* terms, int batch, int head, int first, int live_end) {
-  static_assert(sizeof(BlockTerms) == Plan::ColumnTerms::stage_bytes);
-  constexpr int ROUNDS = (Plan::block_columns + WARP_THREADS - 1) / WARP_THREADS;
-  float2 loaded[ROUNDS];
-  UNROLL for (int round = 0; round < ROUNDS; ++round) {
-    loaded[round] = query_terms(terms, batch, head, first + round * WARP_THREADS + lane_index(), live_end);
-  }
-  ring.wait_empty();
-  BlockTerms& stage = shared_object<BlockTerms>(ring.data());
-  UNROLL for (int round = 0; round < ROUNDS; ++round) {
-    if (const u32 column = round * WARP_THREADS + lane_index(); column < Plan::block_columns) {
-      stage.shift[column] = loaded[round].x;
-      stage.d[column] = loaded[round].y;
-    }
-  }
-  __syncwarp();
-  ring.full().arrive_if(lane_index() == 0);
-  ring.advance();
-}
 
 DEVICE void produce(Inputs maps, const ScoreArrays& arrays, Gradients gradients, const float2* terms, int* order) {
   KeySideRows key_side_rows;
@@ -101,7 +70,7 @@ DEVICE void produce(Inputs maps, const ScoreArrays& arrays, Gradients gradients,
         if (KEY_SIDE) value_side_rows.load(maps.value_side_rows, origin_of(rows));
       }
       bias.load(arrays.bias, rows, block);
-      if (Plan::transposed) load_terms(column_terms, terms, rows.batch, head, first, live_end);
+      if (Plan::transposed) column_terms.load(terms, rows.batch, head, first, live_end);
       if (block.is_last()) break;
     }
   }
@@ -159,7 +128,7 @@ class Consumer {
     block_ = BlockCursor<Plan>(tile, arrays_.summary);
     if constexpr (!Plan::transposed) {
       UNROLL for (int half = 0; half < 2; ++half) {
-        row_terms_[half] = query_terms(terms_, rows_.batch, rows_.head, patch().row(half), Plan::queries);
+        row_terms_[half] = query_terms<Plan>(terms_, rows_.batch, rows_.head, patch().row(half), Plan::queries);
       }
     }
     return true;
@@ -171,19 +140,17 @@ class Consumer {
   template <Place PLACE>
   DEVICE void step(bool accumulate) {
     constexpr bool HAS_BLOCK_BEFORE = PLACE != Place::FIRST_OF_ALL;
-    const u32 first_row = warp_ / 4 * MMA_ROWS;
     Block scores, d_weights;
     turn_.take();
     if (HAS_BLOCK_BEFORE) start_gradients(accumulate);
     key_side_columns_.wait_full();
-    wgmma::start<Element, Plan::KeySideRows::depth>(scores, key_side_rows_.by_rows(first_row),
-                                                    key_side_columns_.by_rows());
+    if (Plan::terms_in_products) column_terms_.wait_full();
+    start_product<Plan::KeySideRows::depth>(scores, key_side_rows_, key_side_columns_, SHIFT);
     if (HAS_BLOCK_BEFORE) finish_gradients<1>();
     value_side_columns_.wait_full();
     if constexpr (KEY_SIDE) {
       if (PLACE != Place::LATER) value_side_rows_.wait_full();
-      wgmma::start<Element, Plan::ValueSideRows::depth>(d_weights, value_side_rows_.by_rows(first_row),
-                                                        value_side_columns_.by_rows());
+      start_product<Plan::ValueSideRows::depth>(d_weights, value_side_rows_, value_side_columns_, D);
     }
     turn_.pass();
 
@@ -191,13 +158,14 @@ class Consumer {
     const Addends<Plan> addends(at, arrays_, bias_);
     const Dropout<Plan> dropout(at, arrays_);
     bias_.open();
-    if (Plan::transposed) column_terms_.wait_full();
+    if (Plan::transposed && !Plan::terms_in_products) column_terms_.wait_full();
     wgmma::wait<KEY_SIDE>();
     wgmma::pin(scores);
     if (!KEY_SIDE) key_side_columns_.release(key_side_columns_.stage());
     if (block_.is_last()) key_side_rows_.release_and_advance();
     SoftCap<Plan>::apply(scores);
     masks::apply(scores, at, arrays_);
+    if constexpr (Plan::terms_in_products) exponentiate(scores);
 
     if constexpr (KEY_SIDE) {
       wgmma::wait<0>();
@@ -205,25 +173,47 @@ class Consumer {
       if (!VALUE_SIDE) value_side_columns_.release(value_side_columns_.stage());
       if (block_.is_last()) value_side_rows_.release_and_advance();
     }
-    differentiate(scores, d_weights, at, addends, dropout);
+    if constexpr (Plan::terms_in_products) {
+      multiply_and_round(scores, d_weights);
+    } else {
+      differentiate(scores, d_weights, at, addends, dropout);
+    }
     bias_.close();
     if (Plan::transposed) column_terms_.release_by_warp_and_advance();
     key_side_columns_.advance();
     value_side_columns_.advance();
   }
 
+  template <int DEPTH, class RowOperand, class ColumnOperand>
+  DEVICE void start_product(Block& sums, const RowOperand& rows, const ColumnOperand& columns, Term term) const {
+    wgmma::open_group<Element, DEPTH>(sums, rows.by_rows(warp_ / 4 * MMA_ROWS), columns.by_rows());
+    column_terms_.subtract(sums, term);
+    wgmma::commit();
+  }
+
+  // With the terms in the products, this and the next are all that is left of `differentiate`. This runs under dP.
+  static DEVICE void exponentiate(Block& scores) {
+    UNROLL for (int i = 0; i < Plan::block_columns / 2; ++i) scores.values[i] =
+        Exponent<Plan>::weight(scores.values[i], 0);
+    wgmma::pin(scores);
+    wgmma::keep_wait_below();
+  }
+  DEVICE void multiply_and_round(Block& weights, Block& d_weights) {
+    UNROLL for (int i = 0; i < Plan::block_columns / 2; ++i) d_weights.values[i] *= weights.values[i];
+    d_scores_.assign(d_weights);
+    wgmma::pin(d_scores_);
+    wgmma::keep_wait_below();  // P takes the registers that dS has just freed. Rounded any sooner, it would spill.
+    weights_.assign(weights);
+  }
+
   // From S and dP to the rounded operands of the gradients' products.
   DEVICE void differentiate(Block& scores, Block& d_weights, const ScorePatch<Plan>& at, const Addends<Plan>& addends,
                             const Dropout<Plan>& dropout) {
-    const BlockTerms& by_column =
-        shared_object<BlockTerms>(column_terms_.data() + Block::first_column() * sizeof(float));
     UNROLL for (int pair = 0; pair < Block::PAIRS; ++pair) {
       UNROLL for (int half = 0; half < 2; ++half) {
         const float2 own = row_terms_[half];
-        const float2 shift =
-            Plan::transposed ? reinterpret_cast<const float2&>(by_column.shift[8 * pair]) : float2{own.x, own.x};
-        const float2 d =
-            Plan::transposed ? reinterpret_cast<const float2&>(by_column.d[8 * pair]) : float2{own.y, own.y};
+        const float2 shift = Plan::transposed ? column_terms_.pair(SHIFT, pair) : float2{own.x, own.x};
+        const float2 d = Plan::transposed ? column_terms_.pair(D, pair) : float2{own.y, own.y};
         const float2 capped = scores.pair_at(half, pair), score = addends.add_to(capped, half, pair);
         const float2 d_weight = KEY_SIDE ? d_weights.pair_at(half, pair) : float2{};
         const Derivative x = derivative(capped.x, score.x, shift.x, d_weight.x, d.x, dropout.keeps(half, pair, 0));

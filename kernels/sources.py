@@ -62,25 +62,25 @@ def _wgmma_instruction(element: str, columns: int) -> str:
     ptx_types = (_PTX_TYPES | _FP8_PTX_TYPES)[element]
     accumulator = ", ".join(f"%{i}" for i in range(count))
     outputs = ", ".join(f'"+f"(d[{i}])' for i in range(count))
-    accumulate, high, b_base, b_offset, transpose_b, *a = (f"%{count + i}" for i in range(9))
+    accumulate, b_high, b_base, b_offset, transpose_b, *a = (f"%{count + i}" for i in range(9))
 
     def form(name: str, a_parameter: str, a_inputs: str, outputs: str, *, a_in_registers: bool = False) -> str:
         transposes = ([] if a_in_registers else [a[2]]) + [transpose_b] if element in _PTX_TYPES else []
         operands = [f"{{{', '.join(a)}}}" if a_in_registers else "a", "b", "accumulate", "1", "1", *transposes]
         lines = [
             f".reg .pred accumulate; setp.ne.b32 accumulate, {accumulate}, 0; .reg .b32 low; .reg .b64 a, b;",
-            f"add.u32 low, {b_base}, {b_offset}; mov.b64 b, {{low, {high}}};",
-            "" if a_in_registers else f"add.u32 low, {a[0]}, {a[1]}; mov.b64 a, {{low, {high}}};",
+            f"add.u32 low, {b_base}, {b_offset}; mov.b64 b, {{low, {b_high}}};",
+            "" if a_in_registers else f"add.u32 low, {a[0]}, {a[1]}; mov.b64 a, {{low, {a[3]}}};",
             f"wgmma.mma_async.sync.aligned.m64n{columns}{ptx_types} {{{accumulator}}}, {', '.join(operands)};",
         ]
         return f"""
   template <{"" if a_in_registers else "int TRANSPOSE_A, "}int TRANSPOSE_B>
   static DEVICE void {name}(float (&d)[{count}], {a_parameter}, Descriptor b, bool accumulate) {{
     asm volatile("{{{" ".join(lines)}}}" : {outputs}
-        : "r"(int(accumulate)), "n"(Descriptor::HIGH), "r"(b.base), "r"(b.offset), "n"(TRANSPOSE_B), {a_inputs});
+        : "r"(int(accumulate)), "r"(b.high), "r"(b.base), "r"(b.offset), "n"(TRANSPOSE_B), {a_inputs});
   }}"""
 
-    by_descriptor = ("Descriptor a", '"r"(a.base), "r"(a.offset), "n"(TRANSPOSE_A)')
+    by_descriptor = ("Descriptor a", '"r"(a.base), "r"(a.offset), "n"(TRANSPOSE_A), "r"(a.high)')
     forms = (
         form("issue", *by_descriptor, outputs),
         form("overwrite", *by_descriptor, outputs.replace("+f", "=f")),

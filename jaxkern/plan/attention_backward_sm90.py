@@ -34,6 +34,9 @@ _MIN_COLUMNS = 32
 # Queries in a block. For more, the compiler fetches a bias or draws further ahead than it can hold.
 _MOST_MODIFIED = 80
 _TERMS_THREADS, _TERMS_LANES = 128, 4
+# Up to this head size, a further slice of depth costs less than the threads' loads of their columns' terms.
+_MOST_DEPTH_FOR_TERMS = 64
+_LEAST_SCALE_FOR_TERMS = 2.0**-64  # The shift is divided by it, and must stay finite.
 _SIDES = ("KeySideRows", "ValueSideRows", "KeySideColumns", "ValueSideColumns")
 
 
@@ -55,6 +58,25 @@ class Sweep:
         problem, columns = self.tiling.problem, self.tiling.columns
         sums = self.key_side * mma_size(problem.head_size) + self.value_side * mma_size(problem.value_size)
         return sums // 2 + columns // 2 + columns // (2 if self.key_side else 4)
+
+    @property
+    def has_terms_in_products(self) -> bool:
+        """Whether the tensor cores subtract the shift and D, as they can if nothing else is done to S and dP first."""
+        problem = self.tiling.problem
+        is_modified = problem.softcap or problem.bias or problem.alibi_slopes or problem.dropout_seeds
+        is_narrow = max(problem.head_size, problem.value_size) <= _MOST_DEPTH_FOR_TERMS
+        return (
+            self.key_side
+            and self.value_side
+            and is_narrow
+            and not is_modified
+            and problem.scale >= _LEAST_SCALE_FOR_TERMS
+        )
+
+    @property
+    def terms_bytes(self) -> int:
+        """Of `TermOperands`, with its 8 rows of ones, or else of `TermValues`."""
+        return 16 * (2 * self.tiling.columns + 8) if self.has_terms_in_products else 4 * 2 * self.tiling.columns
 
     @property
     def fits_registers(self) -> bool:
@@ -96,7 +118,7 @@ def _lay_out(problem: AttentionBackwardProblem, sweep: Sweep, target: Target) ->
             Operand("key-side columns", columns[0], tiling.columns, forward.heads, column_stages[0]),
             Operand("value-side columns", columns[1], tiling.columns, forward.heads, column_stages[1]),
         )
-        terms = hopper.Ring("column terms", long_stages * tiling.transposed, 2 * 4 * tiling.columns, alignment=16)
+        terms = hopper.Ring("column terms", long_stages * tiling.transposed, sweep.terms_bytes, alignment=128)
         staging = hopper.Staging(tiling.consumers, slots)
         arena = pack_arena((*operands, terms, bias_ring(tiling)), staging, row_stages)
         if arena.size <= target.shared_bytes:
@@ -191,13 +213,14 @@ def _sweep_launch(
     d_bias, d_slopes = score_gradients
     bias_rows, bias_columns = d_bias.array.shape[-2:] if d_bias else (0, 0)
     constants = Constants.of(
-        **tiling.constants(order, arena, sweep.live_values),
+        **tiling.constants(order, arena, sweep.live_values, busy_producer=sweep.has_terms_in_products),
         **score_constants(tiling, arena),
         **{side: each.constants(tiling.batch, arena) for side, each in zip(_SIDES, layout.operands, strict=True)},
         KeySideGradient=result_constants(sides[0].array, sweep.key_side),
         ValueSideGradient=result_constants(sides[1].array, sweep.value_side),
         BiasGradient=per_head(tiling.batch, d_bias.array if d_bias else None, rows=bias_rows, columns=bias_columns),
         wants_slope_gradient=d_slopes is not None,
+        terms_in_products=sweep.has_terms_in_products,
         ColumnTerms=layout.terms.constants(arena),
         Staging=layout.staging.constants(arena),
     )

@@ -230,10 +230,12 @@ class Tiling:
         jobs = [(sum(costs[tile % len(costs)] for tile in tiles), tiles) for tiles in groups.values()]
         return sorted(jobs, key=lambda job: -job[0])
 
-    def constants(self, order: Order, arena: Arena, live_values: int) -> dict[str, Constant]:
+    def constants(
+        self, order: Order, arena: Arena, live_values: int, *, busy_producer: bool = False
+    ) -> dict[str, Constant]:
         problem, before = self.problem, self.band[0]
         producer_registers, consumer_registers = hopper.register_split(
-            self.consumers, live_values, busy_producer=self.on_grid or order.counted
+            self.consumers, live_values, busy_producer=busy_producer or self.on_grid or order.counted
         )
         return {
             "Element": Symbol(problem.query.dtype),

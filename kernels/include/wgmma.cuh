@@ -8,8 +8,14 @@ constexpr int MMA_DEPTH = 16;
 // A matrix descriptor's low word is `base + offset`. The instruction's wrapper adds them: the compiler would otherwise
 // work out every descriptor ahead of the loop, and run out of registers to keep them in.
 struct Descriptor {
-  static constexpr u32 HIGH = 8 * PANEL_ROW_BYTES / 16 | 1u << 30;  // The stride of 8 rows; the 128-byte swizzle.
-  u32 base, offset;
+  static constexpr u32 IN_PANELS = 8 * PANEL_ROW_BYTES / 16 | 1u << 30;  // The stride of 8 rows; the 128-byte swizzle.
+  u32 base, offset, high = IN_PANELS;
+
+  // K-major rows of 16 bytes, each of which serves as both halves of a slice's depth. Eight rows lie together, and with
+  // a `row_stride` of 0 they stand for all.
+  static DEVICE Descriptor unswizzled(u32 address, u32 offset, u32 row_stride) {
+    return {address / 16 % 0x4000, offset / 16, 8 * row_stride / 16};
+  }
 };
 
 // An operand in shared memory, as panels of ROWS rows. K-major: a row runs along the contraction, and further panels
@@ -88,9 +94,9 @@ DEVICE void multiply(Fragment<COLUMNS>& d, A a, B b, bool accumulate) {
   }
 }
 
-// Starts d = a b as a group of its own. The compiler is told that d's old values are dead, and may use its registers.
+// Opens a group with d = a b. The compiler is told that d's old values are dead, and may use its registers.
 template <class T, int DEPTH, int COLUMNS, class A, class B>
-DEVICE void start(Fragment<COLUMNS>& d, A a, B b) {
+DEVICE void open_group(Fragment<COLUMNS>& d, A a, B b) {
   fence();
   Instruction<T, COLUMNS>::template overwrite<A::TRANSPOSED, B::TRANSPOSED>(d.values, a.descriptor(0), b.descriptor(0),
                                                                             false);
@@ -98,6 +104,12 @@ DEVICE void start(Fragment<COLUMNS>& d, A a, B b) {
     Instruction<T, COLUMNS>::template issue<A::TRANSPOSED, B::TRANSPOSED>(d.values, a.descriptor(depth),
                                                                           b.descriptor(depth), true);
   }
+}
+
+// Starts d = a b as a group of its own.
+template <class T, int DEPTH, int COLUMNS, class A, class B>
+DEVICE void start(Fragment<COLUMNS>& d, A a, B b) {
+  open_group<T, DEPTH>(d, a, b);
   commit();
 }
 

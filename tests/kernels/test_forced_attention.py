@@ -105,8 +105,11 @@ FORWARD = {
 }
 
 BACKWARD = {
-    "ragged, in order": Backward(attention(300, 280, 72, 40), IN_ORDER, 48, d_residual=True),
+    "ragged, in order": Backward(
+        attention(300, 280, 72, 40), IN_ORDER | {"terms_in_products": False}, 48, d_residual=True
+    ),
     "causal, listed, grouped": Backward(attention(400, 400, heads=6, kv_heads=2, is_causal=True), LISTED, 80),
+    "terms in the products": Backward(attention(300, 280, 40, is_causal=True), {"terms_in_products": True}, 112),
     "single-block tiles in a row": Backward(attention(60, 50, batch=5, dtype="float16"), IN_ORDER, 64),
     "empty tiles between live ones, counted": Backward(
         attention(400, 300, batch=5, kv_heads=1, is_causal=True), COUNTED, 64, per_sequence=GAPS | OFFSETS
