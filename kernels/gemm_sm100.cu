@@ -177,7 +177,8 @@ extern "C" __global__ void __launch_bounds__(Plan::threads, 1)
     if (warp == SCHEDULER_WARP && pair_rank() == 0 && elect_one()) Scheduler().schedule({});
   } else {
     claim_registers<Plan::consumer_registers>();
-    finish({{out_map, out}, {saved_map, saved}, {saved_gate_map, saved_gate}, out_map, bias, residual}, warp);
+    finish({{out_map, out}, {saved_map, saved}, {saved_gate_map, saved_gate}, {out_map}, out_map, bias, residual},
+           warp);
   }
   Memory::free(warp);
 }

@@ -174,6 +174,7 @@ DEVICE void consume(Output::Arrays arrays, ScaleArrays scales, u32 warp) {
     const Origin at = {tile.result_matrix(), tile.row + first_row + warp % 4 * WARP_ROWS, tile.column};
     const u32 steps = tile.steps();
     if (!Plan::staged_residual) output.prefetch(at);
+    if constexpr (Plan::applies_slopes) output.start_loading_preactivations(at);
     multiplier.start();
 
     turn.take();
@@ -213,9 +214,10 @@ extern "C" __global__ void __launch_bounds__(Plan::threads, 1)
                 const __grid_constant__ TensorMap gate, const __grid_constant__ TensorMap out_map, Plan::Output* out,
                 const __grid_constant__ TensorMap saved_map, Plan::Output* saved,
                 const __grid_constant__ TensorMap saved_gate_map, Plan::Output* saved_gate,
-                const __grid_constant__ TensorMap residual_map, const Plan::Bias::Element* __restrict__ bias,
-                const Plan::Residual::Element* __restrict__ residual, const float* a_scales, const float* b_scales,
-                const float* gate_scales, const int* group_sizes, const int* first_row, u32* tile_counter) {
+                const __grid_constant__ TensorMap gate_cotangent_map, const __grid_constant__ TensorMap residual_map,
+                const Plan::Bias::Element* __restrict__ bias, const Plan::Residual::Element* __restrict__ residual,
+                const float* a_scales, const float* b_scales, const float* gate_scales, const int* group_sizes,
+                const int* first_row, u32* tile_counter) {
   const ScaleArrays scales = {a_scales, b_scales, gate_scales};
   const GroupArrays groups = {group_sizes, first_row};
   const u32 warp = warp_index();
@@ -231,8 +233,14 @@ extern "C" __global__ void __launch_bounds__(Plan::threads, 1)
 
   if (warp < PRODUCER) {
     claim_registers<Plan::consumer_registers>();
-    consume({{out_map, out}, {saved_map, saved}, {saved_gate_map, saved_gate}, residual_map, bias, residual}, scales,
-            warp);
+    consume({{out_map, out},
+             {saved_map, saved},
+             {saved_gate_map, saved_gate},
+             {gate_cotangent_map},
+             residual_map,
+             bias,
+             residual},
+            scales, warp);
     return;
   }
   give_up_registers<Plan::producer_registers>();

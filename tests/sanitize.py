@@ -28,6 +28,7 @@ GROUPS = {
         ("kernels/test_forced_gemm", "a_forced_plan_matches_the_oracle", "ping-pong NT, cluster (2, 1)"),
         ("kernels/test_forced_gemm", "a_forced_plan_matches_the_oracle", "staged residual, one slot"),
         ("kernels/test_forced_gemm", "a_forced_plan_matches_the_oracle", "unaligned parts"),
+        ("products/test_gate_gradient", "a_forced_plan_matches_float64", "silu"),
     ],
     "skinny": [("kernels/test_skinny_variants", "a_forced_plan_matches_float64", "groups")],
     "cluster-sum": [("kernels/test_skinny_gemm", "a_forced_plan_matches_the_oracle", "two parts")],
@@ -41,6 +42,7 @@ GROUPS = {
         ("kernels/test_forced_short", "a_forced_short_plan_matches_the_oracle", "cut anywhere"),
         ("kernels/test_forced_attention", "a_forced_forward_plan_matches_the_oracle", "128 rows, ragged, in order"),
         ("kernels/test_forced_attention", "a_forced_backward_plan_matches_the_oracle", "ragged, in order"),
+        ("kernels/test_forced_attention", "a_forced_backward_plan_matches_the_oracle", "terms in the products"),
     ],
     "scales": [("kernels/test_forced_variants", "a_forced_plan_matches_float64", "fp8, gated experts")],
     "gathers": [

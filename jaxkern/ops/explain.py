@@ -10,7 +10,9 @@ from typing import Any
 import jax
 
 from jaxkern.compile.compiler import compile_kernel, compile_launch
+from jaxkern.dispatch.rules import Decision
 from jaxkern.ops import jax_internals
+from jaxkern.ops.fusion import Fusion
 from jaxkern.ops.options import options
 from jaxkern.ops.primitive import Call, Composite, Operation
 from jaxkern.ops.shard_probe import ShardProbe, is_on_automatic_mesh
@@ -118,8 +120,8 @@ def explain(fn: Callable[..., Any], *args: Any, target: str | None = None) -> Re
         # Only a jitted function itself knows which of its arguments are static.
         jitted = fn if isinstance(fn, jax.stages.Wrapped) else jax.jit(functools.partial(fn))
         traced = jitted.trace(*args)
-    probe = ShardProbe(_target)
-    if is_on_automatic_mesh(args):
+    probe = ShardProbe(_target) if is_on_automatic_mesh(args) else None
+    if probe:
         probe.ask(traced)
     return Report(tuple(_calls(jax_internals.live_jaxpr(traced.jaxpr), probe)))
 
@@ -135,7 +137,10 @@ def _calls(jaxpr: Any, probe: ShardProbe | None = None) -> Iterator[CallReport]:
             else:
                 yield _report(operation, avals, call)
         elif composite := Composite.by_primitive.get(equation.primitive):
-            yield from _calls(_expanded(composite, equation), probe)
+            if isinstance(composite, Fusion) and (fused := _fused_report(composite, equation, on_mesh=bool(probe))):
+                yield fused
+            else:
+                yield from _calls(_expanded(composite, equation), probe)
         for inner in jax_internals.jaxprs_in_params(equation.params):
             yield from _calls(inner, probe)
 
@@ -160,6 +165,18 @@ def _target(call: Call) -> Target:
 def _report(operation: Operation[Any], avals: Sequence[Any], call: Call) -> CallReport:
     target = _target(call)
     decision = operation.confirm(operation.decide(avals, call, target), call)
+    return _call_report(operation.name, operation.problem(avals, call), target, decision)
+
+
+def _fused_report(fusion: Fusion[Any], equation: Any, *, on_mesh: bool) -> CallReport | None:
+    avals, call = [variable.aval for variable in equation.invars], equation.params["call"]
+    mesh, target = avals[0].sharding.mesh, _target(call)
+    is_undivided = mesh.are_all_axes_manual if mesh.size > 1 else not on_mesh
+    decision = fusion.decide(avals, call, target) if is_undivided else None
+    return _call_report("gemm", fusion.problem(avals, call), target, decision) if decision else None
+
+
+def _call_report(op: str, problem: object, target: Target, decision: Decision) -> CallReport:
     plan = decision.plan
     kernels = (
         tuple(
@@ -169,14 +186,13 @@ def _report(operation: Operation[Any], avals: Sequence[Any], call: Call) -> Call
         if plan
         else ()
     )
-    problem, summary = str(operation.problem(avals, call)), plan.summary if plan else ""
     return CallReport(
-        operation.name,
+        op,
         decision.implementation,
         decision.rule,
         dict(decision.declined),
         kernels,
-        problem,
+        str(problem),
         target.name,
-        summary,
+        plan.summary if plan else "",
     )

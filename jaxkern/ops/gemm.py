@@ -11,11 +11,13 @@ import numpy as np
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxkern.ops import jax_internals
 from jaxkern.ops.aliases import Arrays
 from jaxkern.ops.arguments import as_array, as_flag, as_numeric_dtype, as_precision, check_implementation
 from jaxkern.ops.arrays import accumulator_type, broadcasts_to, with_rank
 from jaxkern.ops.gemm_arguments import Function, activated, as_factors, bind_product, split_activation
 from jaxkern.ops.gemm_primitive import GEMM
+from jaxkern.ops.gemm_slopes import is_gated_result, note_gated_result
 from jaxkern.ops.primitive import Policy
 from jaxkern.ops.scaled import Scaled
 from jaxkern.ops.staging import first_uses, inlined, mesh_axes, on_mesh
@@ -76,8 +78,11 @@ def gemm(
         if not broadcasts_to(residual.shape, shape):
             raise ValueError(f"residual must broadcast to the result's shape {shape}, got {residual.shape}")
 
+    is_gated = gate is not None and residual is None and function is None and jax_internals.is_staging()
+    policy = Policy(implementation, follows_gate=is_gated_result(a))
     multiply = functools.partial(
-        _gemm,
+        # Differentiated, a `jit` is no longer inlined, and would stand between the two parts of a gate's gradient.
+        _gemm if is_gated or policy.follows_gate else _inlined_gemm,
         shape=shape,
         blocks=factors.blocks,
         dtype=factors.product_dtype,
@@ -87,17 +92,19 @@ def gemm(
         out_dtype=wide if function else out_dtype,
         precision=as_precision(precision),
         quantization=quantization,
-        policy=Policy(implementation),
+        policy=policy,
     )
     if function is None:
-        return multiply(operands if residual is None else operands | {"residual": residual})
+        result = multiply(operands if residual is None else operands | {"residual": residual})
+        if is_gated:
+            note_gated_result(result)
+        return result
     result = activated(function, multiply, operands)
     if residual is not None:
         result = result.astype(wide) + with_rank(residual, len(shape)).astype(wide)
     return result.astype(out_dtype)
 
 
-@inlined
 def _gemm(
     operands: Arrays,
     *,
@@ -139,6 +146,9 @@ def _gemm(
         **block_settings,
     )
     return result.squeeze(missing)
+
+
+_inlined_gemm = inlined(_gemm)
 
 
 def _swapped(keywords: dict[str, Any]) -> dict[str, Any]:

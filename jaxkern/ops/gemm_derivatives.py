@@ -11,18 +11,16 @@ from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxkern.ops.aliases import Keywords, Results, Tangents
-from jaxkern.ops.arrays import accumulator_type, is_narrow_float, padded_shape, spread, sum_to, widen
+from jaxkern.ops.arrays import accumulator_type, is_narrow_float, padded_shape, spread, sum_to
 from jaxkern.ops.gemm_primitive import GROUPS, PRODUCTS, RANKS, batch_of, product
-from jaxkern.ops.gemm_reference import ACTIVATIONS, count_results
+from jaxkern.ops.gemm_reference import count_results
 from jaxkern.ops.gemm_sharding import NO_ACTIVATION, ungated
+from jaxkern.ops.gemm_slopes import GATE_GRADIENT, activation_tangent, split_gate_gradient
 from jaxkern.ops.primitive import Policy
 from jaxkern.plan.problem import MAX_AXIS
 from jaxkern.runtime.rewrites import dequantize
-
-_FLOAT16_MAX = float(np.finfo(np.float16).max)
 
 # Takes the tangents, and the preactivations. Returns the tangents of those.
 PreactivationRule: TypeAlias = Callable[[Mapping[str, jax.Array], Results], Tangents]
@@ -51,7 +49,7 @@ def epilogue_jvp(
     result, *saved = product(policy, **keywords | {"return_preactivation": count > 1 or bool(inner and not is_affine)})
     d_result, d_saved = None, of_preactivations(inner, saved or [result]) if inner else []
     if inner:
-        d_result = d_saved[0] if is_affine else _activation_tangent(keywords["activation"], saved, d_saved)
+        d_result = d_saved[0] if is_affine else activation_tangent(policy, keywords["activation"], saved, d_saved)
     return [result, *saved][:count], [tangent_sum([d_result, tangents.get("residual")], result), *d_saved][:count]
 
 
@@ -94,26 +92,6 @@ def product_plus(policy: Policy, keywords: Keywords, addend: jax.Array | None) -
         return product(policy, **keywords | {"residual": addend})[0]
     with jax.numpy_rank_promotion("allow"):
         return product(policy, **keywords)[0] + addend
-
-
-def _activation_tangent(activation: str | None, saved: Results, tangents: Tangents) -> jax.Array:
-    def finite(x: jax.Array) -> jax.Array:
-        """fp16 may have overflowed when it was saved, and slopes are NaN at infinity."""
-        return jnp.clip(widen(x), -_FLOAT16_MAX, _FLOAT16_MAX) if x.dtype == jnp.float16 else widen(x)
-
-    # Rematerialised, so that reverse mode saves the preactivations and not the float32 values derived from them.
-    @functools.partial(jax.checkpoint, prevent_cse=False)
-    def apply_slopes(saved: Results, tangents: Tangents) -> jax.Array:
-        *gated, activated = map(finite, saved)
-        function = ACTIVATIONS[activation] if activation else jnp.positive
-        value, slope = jax.jvp(function, [activated], [jnp.ones_like(activated)])
-        slopes = [value, slope * gated[0]] if gated else [slope]
-        terms = [slope * widen(x) for slope, x in zip(slopes, tangents, strict=True) if x is not None]
-        change: jax.Array = functools.reduce(jnp.add, terms)
-        return change.astype(saved[0].dtype)
-
-    result: jax.Array = apply_slopes(saved, tangents)
-    return result
 
 
 class Factor(NamedTuple):
@@ -236,6 +214,14 @@ def _fold_into_contraction(left: Factor, right: Factor, aval: Any) -> tuple[Fact
     return Factor(first_array, True), Factor(second_array, False), len(batch) - first
 
 
+def _transpose_gate_gradient(
+    policy: Policy, keywords: Keywords, linear: Mapping[str, Any], cotangents: Tangents
+) -> dict[str, jax.Array]:
+    bare, saved = split_gate_gradient(keywords)
+    return _transpose(policy, bare, linear, [activation_tangent(policy, keywords["activation"], saved, cotangents)])
+
+
+GATE_GRADIENT.define_transpose(_transpose_gate_gradient)
 for _operation in PRODUCTS.values():
     _operation.define_jvp(_jvp)
     _operation.define_transpose(_transpose)

@@ -44,7 +44,7 @@ def batch_of(keywords: Keywords, names: Iterable[str] = GEMM_OPERANDS) -> tuple[
     return np.broadcast_shapes(*(shape[: max(len(shape) - ranks[name], 0)] for name, shape in shapes.items()))
 
 
-def _problem(*, out_dtype: np.dtype[Any], precision: Any, folded_axes: int = 0, **fields: Any) -> GemmProblem:
+def describe_product(*, out_dtype: np.dtype[Any], precision: Any, folded_axes: int = 0, **fields: Any) -> GemmProblem:
     if folded_axes:
         first = -2 - folded_axes
         for name, x in (("a", fields["a"]), ("b", fields["b"])):
@@ -100,7 +100,7 @@ def _ragged_dot(ragged: str) -> Operation[GemmProblem]:
         RAGGED_DOT_RULES,
         RANKS[ragged],
         ragged_reference.ragged_dot,
-        _problem,
+        describe_product,
         invariant_reference=functools.partial(ragged_reference.ragged_dot, is_invariant=True),
         sharding=GEMM_SHARDING,
         reference_is_a_loop=True,
@@ -108,7 +108,12 @@ def _ragged_dot(ragged: str) -> Operation[GemmProblem]:
 
 
 GEMM = Operation(
-    GEMM_RULES, RANKS[None], _reference, _problem, invariant_reference=_invariant_reference, sharding=GEMM_SHARDING
+    GEMM_RULES,
+    RANKS[None],
+    _reference,
+    describe_product,
+    invariant_reference=_invariant_reference,
+    sharding=GEMM_SHARDING,
 )
 PRODUCTS = {None: GEMM, "m": _ragged_dot("m"), "k": _ragged_dot("k")}
 

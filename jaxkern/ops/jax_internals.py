@@ -27,6 +27,19 @@ def context_of(equation: Any) -> Any:
     return equation.ctx.manager
 
 
+def is_staging() -> bool:
+    """Whether operations go into a program, whatever transforms them first, and are not run one by one."""
+    trace = core.trace_ctx.trace
+    while trace is not None and not isinstance(trace, partial_eval.DynamicJaxprTrace):
+        trace = getattr(trace, "parent_trace", None)
+    return trace is not None
+
+
+def staged_equation(value: Any) -> Any:
+    """What made a value of the program being staged, if anything: its `primitive`, `params` and `in_tracers`."""
+    return value.parent if isinstance(value, partial_eval.DynamicJaxprTracer) else None
+
+
 def register_dce(primitive: Any, rule: Callable[[list[bool], Any], tuple[list[bool], Any]]) -> None:
     """`rule` takes which results are used and the equation. It returns which operands are, and what is left of it."""
     partial_eval.dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])  # jax 0.12 passes more in between.

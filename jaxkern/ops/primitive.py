@@ -42,12 +42,22 @@ jax_internals.allow_export(launcher.TARGET)
 class Policy:
     """How a call is dispatched. Its derivatives inherit this, since they may be traced after `options` has ended.
 
-    On an explicit mesh, `layout` says how the call is divided.
+    On an explicit mesh, `layout` says how the call is divided. A product `follows_gate` if its `a` is a gated
+    product's very result.
     """
 
     implementation: str | None
     options: Options = field(default_factory=current_options)
     layout: Layout | None = None
+    follows_gate: bool = False
+
+    @property
+    def request(self) -> Request:
+        options = self.options
+        deterministic = options.deterministic or options.batch_invariant
+        return Request(
+            self.implementation, options.strict, deterministic, options.batch_invariant, options.experimental
+        )
 
 
 @dataclass(frozen=True)
@@ -96,6 +106,7 @@ class Transformable(abc.ABC):
         primitive.def_impl(functools.partial(jax_internals.apply_primitive, primitive))
         primitive.def_abstract_eval(functools.lru_cache(maxsize=4096)(self._result_types))
         batching.fancy_primitive_batchers[primitive] = self._vmap
+        self.define_jvp(self._jvp_of_reference)
 
     @abc.abstractmethod
     def run_reference(self, call: Call, *operands: jax.Array) -> list[jax.Array]:
@@ -161,6 +172,29 @@ class Transformable(abc.ABC):
     def _full_keywords(self, operands: Results, call: Call) -> Keywords:
         return call.keywords(map(jnp.reshape, operands, self._full_shapes(operands, call)))
 
+    def _described(self, avals: Sequence[Any], call: Call) -> Keywords:
+        """With each operand as an `Array`."""
+        shapes = self._full_shapes(avals, call)
+        return call.keywords(
+            Array(shape, x.dtype.name, x.dtype.itemsize) for x, shape in zip(avals, shapes, strict=True)
+        )
+
+    def _run_plan(self, plan: Plan, target: Target, call: Call, *operands: jax.Array) -> Results:
+        shaped = map(jnp.reshape, operands, self._full_shapes(operands, call))
+        return run_plan(plan, *shaped, interpret=not target.is_cuda)
+
+    def _jvp_of_reference(
+        self, policy: Policy, keywords: Keywords, tangents: Mapping[str, jax.Array]
+    ) -> tuple[Results, Tangents]:
+        """The results come from the primitive, and their tangents from the reference."""
+
+        def reference(varied: Keywords) -> list[jax.Array]:
+            operands, call = self._split(policy, keywords | varied)
+            return self.run_reference(call, *operands)
+
+        _, changes = jax.jvp(reference, [{name: keywords[name] for name in tangents}], [tangents])
+        return self(policy, **keywords), changes
+
     def _result_types(self, *avals: Any, call: Call) -> list[Any]:
         for name, aval in call.named(avals).items():  # `vmap` may have added an axis since they were checked.
             check_shape(name, aval.shape)
@@ -190,7 +224,7 @@ class Transformable(abc.ABC):
 
 
 class Composite(Transformable):
-    """Becomes other operations at lowering. Until then it is one primitive, with derivatives of its own."""
+    """Becomes other operations at lowering. Until then it is one primitive, which may have derivatives of its own."""
 
     by_primitive: ClassVar["dict[Any, Composite]"] = {}
 
@@ -251,19 +285,14 @@ class Operation(Transformable, Generic[P]):
 
         mlir.register_lowering(self._primitive, functools.partial(self._lower, None))
         mlir.register_lowering(self._primitive, functools.partial(self._lower, "cuda"), platform="cuda")
-        self.define_jvp(self._jvp_of_reference)
         self.by_primitive[self._primitive] = self
 
     def problem(self, avals: Sequence[Any], call: Call) -> P:
-        shapes = self._full_shapes(avals, call)
-        arrays = (Array(shape, x.dtype.name, x.dtype.itemsize) for x, shape in zip(avals, shapes, strict=True))
-        return self._problem(**call.keywords(arrays))
+        return self._problem(**self._described(avals, call))
 
     def decide(self, avals: Sequence[Any], call: Call, target: Target) -> Decision:
-        implementation, options = "xla" if self._always_xla else call.policy.implementation, call.policy.options
-        deterministic = options.deterministic or options.batch_invariant
-        request = Request(implementation, options.strict, deterministic, options.batch_invariant, options.experimental)
-        if implementation == "triton" and not target.is_cuda:
+        request = replace(call.policy.request, implementation="xla") if self._always_xla else call.policy.request
+        if request.implementation == "triton" and not target.is_cuda:
             target = INTERPRETER
         return self._rules.choose(self.problem(avals, call), target, request)
 
@@ -320,10 +349,6 @@ class Operation(Transformable, Generic[P]):
         results, _ = self._primitive.abstract_eval(*avals, call=call)
         return ShardedCall(self.sharding, bind, dict(call.settings), call.named(avals), results)
 
-    def _run_plan(self, plan: Plan, target: Target, call: Call, *operands: jax.Array) -> Results:
-        shaped = map(jnp.reshape, operands, self._full_shapes(operands, call))
-        return run_plan(plan, *shaped, interpret=not target.is_cuda)
-
     def _lower(self, platform: str | None, ctx: Any, *operands: Any, call: Call) -> Any:
         if call.policy.layout:
             return mlir.lower_fun(functools.partial(self.run_on_layout, call))(ctx, *operands)
@@ -345,18 +370,6 @@ class Operation(Transformable, Generic[P]):
         if self._fallback_cost and reasons not in self._warned:
             self._warned.add(reasons)
             warnings.warn(f"jaxkern.{self.name} falls back to XLA, where {self._fallback_cost}:{reasons}", stacklevel=1)
-
-    def _jvp_of_reference(
-        self, policy: Policy, keywords: Keywords, tangents: Mapping[str, jax.Array]
-    ) -> tuple[Results, Tangents]:
-        """The results come from the kernel, and their tangents from the reference."""
-
-        def reference(varied: Keywords) -> list[jax.Array]:
-            operands, call = self._split(policy, keywords | varied)
-            return self.run_reference(call, *operands)
-
-        _, changes = jax.jvp(reference, [{name: keywords[name] for name in tangents}], [tangents])
-        return self(policy, **keywords), changes
 
 
 def _platforms(ctx: Any) -> Sequence[str]:

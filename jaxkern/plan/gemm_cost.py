@@ -44,6 +44,7 @@ _PARTS = (2, 3, 4, 5, 6, 7, 8, 11, 16, 22, 32)
 _LEAST_ACCUMULATORS = 32
 _SECTOR_BYTES = 32
 _MIN_STEPS_IN_A_PART = 8
+_MOST_STEPS_IN_STEP = 64  # CTAs that start together have drifted apart after so many.
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,8 @@ class Weights:
     straddled_line: float = 3.0  # More, where a box's rows do not start on cache lines.
     clipped_line: float = 8.0  # What TMA takes for a row that ends within a sector.
     # Without a cluster, neighbouring CTAs ask for the same whole lines, and only this share of the requests reaches the
-    # L2. After the first wave they drift apart, and only those for B are still merged.
-    unmerged_in_one_wave: float = 0.45
+    # L2. Once they have drifted apart, only those for B are still merged.
+    unmerged_in_step: float = 0.45
     unmerged: float = 0.65
     # Latencies that a step may not be able to hide.
     load_latency: float = 1100.0
@@ -72,6 +73,7 @@ class Weights:
     activation: float = 36.0
     gate: float = 30.0
     direct_residual: float = 30.0
+    slopes: float = 30.0
     store: float = 12.0
     split_sector_store: float = 10.0
     unaligned_store: float = 24.0
@@ -92,7 +94,7 @@ WEIGHTS = Weights()
 def _fits_registers(problem: GemmProblem, tile: GemmTile) -> bool:
     """Of a thread's 240, the epilogue and the main loop both need some beside the product."""
     is_plain = not problem.epilogue and not problem.ragged
-    if problem.residual or (row_padding(problem.out) and not is_plain):
+    if problem.residual or problem.preactivation or (row_padding(problem.out) and not is_plain):
         most = 160
     else:
         most = 208 if tile.pingpong and is_plain else 192
@@ -112,6 +114,9 @@ def candidate_tiles(problem: GemmProblem, target: Target) -> Iterator[GemmTile]:
         # Neighbours in a cluster wait for each other, which costs groups of rows more than sharing loads saves.
         if not _fits_registers(problem, tile) or (problem.ragged == "m" and tile.ctas > 1):
             continue
+        if problem.preactivation:  # Its epilogue waits for loads, which only the other warpgroup's products can hide.
+            yield from [tile] * (pingpong and columns % PANEL_COLUMNS == 0)
+            continue
         # In 16 bits, the smallest cooperative tile is never faster than ping-pong, and far slower where k is short.
         if pingpong or tile.accumulators > _LEAST_ACCUMULATORS or problem.has_fp8:
             yield tile
@@ -125,6 +130,7 @@ def dram_cycles(problem: GemmProblem, weights: Weights = WEIGHTS) -> float:
     weights_read = gemm_groups.occupied_groups(problem) / problem.groups if problem.ragged == "m" else 1
     shares = ((problem.a, 1), (problem.b, weights_read), (problem.gate, weights_read), (problem.residual, 1))
     moved = problem.out.bytes + sum(array.bytes * share for array, share in shares if array)
+    moved += 3 * problem.out.bytes * bool(problem.preactivation)
     return weights.kilobyte_of_dram * moved / 1024
 
 
@@ -155,17 +161,17 @@ def _step_cycles(
     stage_bytes = sum(layout.bytes for layout in layouts.values())
     # A product reads both operands for every 64 rows, and TMA writes them once.
     shared_lines = tile.rows // MMA_ROWS * (MMA_ROWS + tile.columns) + stage_bytes / PANEL_ROW_BYTES
-    l2 = 0.0
+    l2, are_in_step = 0.0, waves == 1 and steps(problem, tile) <= _MOST_STEPS_IN_STEP
     for name, layout in layouts.items():
         lines = layout.bytes / layout.sharers / PANEL_ROW_BYTES
         lines = layout.box_rows if name == "a" and trims_rows(problem, tile) else lines
         straddles = problem.operands[name].shape[-1] % layout.panel_columns
-        # In one wave, the tiles on both sides of a line's middle ask for it together.
-        alignment = PANEL_COLUMNS // (2 if waves == 1 else 1)
+        # In step, the tiles on both sides of a line's middle ask for it together.
+        alignment = PANEL_COLUMNS // (2 if are_in_step else 1)
         straddles = straddles or (not layout.k_major and layout.extent % alignment)
         has_neighbours = raster(problem, tile)[name == "a"] > 1
         if has_neighbours and tile.ctas == 1 and not (straddles or problem.ragged):
-            lines *= weights.unmerged_in_one_wave if waves == 1 else 1 if name == "a" else weights.unmerged
+            lines *= weights.unmerged_in_step if are_in_step else 1 if name == "a" else weights.unmerged
         weight = weights.l2_line_of_a if name == "a" else weights.l2_line_of_b
         l2 += lines * (weight + weights.straddled_line * bool(straddles))
     tensor = _tensor_cycles(problem, tile, weights)
@@ -185,6 +191,8 @@ def _epilogue_cycles(problem: GemmProblem, tile: GemmTile, weights: Weights) -> 
         arithmetic += weights.activation * (problem.activation is not None) + weights.gate * (problem.products - 1)
         arithmetic += weights.direct_residual * (problem.residual is not None and not stages_residual(problem, tile))
         words = problem.out.itemsize / 2 * (1 + problem.return_preactivation * problem.products)
+    if problem.preactivation:
+        arithmetic, words = arithmetic + weights.slopes, 2 * words
     store = weights.store + weights.unaligned_store * (row_padding(problem.out) > 0)
     store += weights.split_sector_store * (problem.n * problem.out.itemsize % _SECTOR_BYTES > 0)
     overlap = round_up(columns, PANEL_COLUMNS) / columns
@@ -251,3 +259,10 @@ def total_cycles(problem: GemmProblem, target: Target, tile: GemmTile) -> float:
     """For any problem, with the copies that XLA makes first."""
     copies = for_hopper(problem)
     return copying_cycles(copies) + estimate_cycles(fold_batch(copies.problem), target, tile)
+
+
+def separate_slopes_cycles(problem: GemmProblem, target: Target) -> float:
+    """A gate's gradient as a bare product, and a pass of XLA's that reads two more arrays and writes two."""
+    bare = replace(problem, activation=None, preactivation=None, gate_preactivation=None)
+    product = total_cycles(bare, target, next(iter(best_tiles(bare, target).values())))
+    return product + WEIGHTS.copy_start + WEIGHTS.kilobyte_of_dram * 4 * problem.out.bytes / 1024

@@ -112,7 +112,8 @@ def declare_buffers(
     out = builder.result(original.out).viewed_as(folded.out.shape)
     saved = result(folded.return_preactivation)
     saved_gate = result(folded.return_preactivation and folded.gate is not None)
-    return operands, Epilogue(out, saved, operands.get("bias"), operands.get("residual"), folded.activation, saved_gate)
+    bias, residual, gate_cotangent = operands.get("bias"), operands.get("residual"), result(bool(folded.preactivation))
+    return operands, Epilogue(out, saved, bias, residual, folded.activation, saved_gate, gate_cotangent)
 
 
 def finish_plan(builder: PlanBuilder, summary: str, operands: Mapping[str, Buffer], *, is_folded: bool) -> Plan:

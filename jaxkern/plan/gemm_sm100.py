@@ -167,7 +167,7 @@ class _Layout:
         return {
             "Tiles": self.tiles.constants(arena),
             "Operands": self.operands.constants(arena),
-            "Staging": self.staging.constants(arena),
+            **dict.fromkeys(("Staging", "Inbox"), self.staging.constants(arena)),
             "Accumulators": Constants.of(
                 stages=self.accumulators, full=arena.offset("sums full"), empty=arena.offset("sums empty")
             ),

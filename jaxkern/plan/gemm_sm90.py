@@ -35,6 +35,7 @@ from jaxkern.plan.tile_ring import TileRing
 
 _THREADS = (CONSUMERS + 1) * hopper.WARPGROUP_THREADS
 MIN_STAGES, MAX_STAGES = 3, 8
+_INBOX = hopper.Staging(CONSUMERS, 2, "preactivations")
 _MIN_COUNTED_DEPTH, _MIN_COUNTED_WAVES = 512, 24
 
 
@@ -82,6 +83,7 @@ def _lay_out(problem: GemmProblem, target: Target, tile: GemmTile, schedule: Gem
     numbers = counter_ring(problem, tile, schedule)
     tiles = gemm_groups.tile_slots(problem, 2 + tile.pingpong if numbers else 4)
     others = (*tiles.regions(), *scales(problem, tile).ring.regions(), *(numbers.regions() if numbers else ()))
+    others += _INBOX.regions() if problem.preactivation else ()
     for stages in range(max(MIN_STAGES, min(MAX_STAGES, target.shared_bytes // stage_bytes)), MIN_STAGES - 1, -1):
         for slots in (4, 2, 1):
             ring, staging = hopper.Ring("operands", stages, stage_bytes), hopper.Staging(CONSUMERS, slots)
@@ -115,6 +117,7 @@ def plan_gemm(
         aligned_output=row_padding(epilogue.out.array) == 0,
         Operands=layout.operands.constants(arena),
         Staging=layout.staging.constants(arena),
+        Inbox=(_INBOX if problem.preactivation else layout.staging).constants(arena),
         Scales=scales(problem, tile).constants(arena),
         Groups=gemm_groups.group_constants(problem, layout.tiles, arena),
         counts_tiles=numbers is not None,
@@ -149,8 +152,9 @@ def _parameters(
     }
     unused = maps["a"]
     parameters: list[Parameter] = [maps["a"], maps["b"], maps.get("gate", unused)]
-    for result in epilogue.results.values():
-        parameters += [hopper.panel_map(result) or unused, hopper.pointer(result)]
+    for name, result in epilogue.results.items():  # A gate's gradient reads what its forward pass wrote.
+        parameters += [hopper.panel_map(buffers.get(name, result)) or unused, hopper.pointer(result)]
+    parameters.append(hopper.panel_map(epilogue.gate_cotangent) or unused)
     parameters.append(hopper.panel_map(epilogue.residual if stages_residual(problem, tile) else None) or unused)
     others = map(buffers.get, ("a_scales", "b_scales", "gate_scales", "group_sizes", "first_row"))
     return [*parameters, *map(hopper.pointer, (epilogue.bias, epilogue.residual, *others))]

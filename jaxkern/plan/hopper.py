@@ -98,14 +98,15 @@ class Staging:
 
     consumers: int
     slots: int
+    name: str = "staging"
 
     SLOT_BYTES = WARP_ROWS * PANEL_ROW_BYTES
 
     def regions(self) -> tuple[Region, ...]:
         warps = self.consumers * MMA_ROWS // WARP_ROWS
         return (
-            Region("staging", warps * self.slots * self.SLOT_BYTES, SWIZZLE_PERIOD),
-            Region("staging full", warps * BARRIER_BYTES, BARRIER_BYTES),
+            Region(self.name, warps * self.slots * self.SLOT_BYTES, SWIZZLE_PERIOD),
+            Region(f"{self.name} full", warps * BARRIER_BYTES, BARRIER_BYTES),
         )
 
     def constants(self, arena: Arena) -> Constants:

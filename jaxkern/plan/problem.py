@@ -77,6 +77,7 @@ GEMM_OPERANDS = (
     "group_sizes",
     "first_row",
 )
+PREACTIVATIONS = ("preactivation", "gate_preactivation")  # Further operands, of a gate's gradient alone.
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,9 @@ class GemmProblem:
 
     With `gate`, which has the type, layout and blocks of `b`, `out = activation(a @ gate) * (a @ b + bias) + residual`.
     With `return_preactivation`, `a @ b + bias` is a second result of the same type, and `a @ gate` a third.
+
+    Those two come back as `preactivation` and `gate_preactivation` where `a @ b` is the cotangent of a gated result.
+    The results are then their own two cotangents, `activation` is the gate's, and there is no other epilogue.
 
     `a` and `b` have one type, unless either is fp8. An fp8 operand may have scales, in float32 or e8m0: one for each
     block of its last two axes as stored, partial blocks included.
@@ -118,11 +122,13 @@ class GemmProblem:
     group_sizes: Array | None = None
     first_row: Array | None = None
     ragged: str | None = None
+    preactivation: Array | None = None
+    gate_preactivation: Array | None = None
 
     @property
     def operands(self) -> dict[str, Array]:
         """Those that are present, in order."""
-        return {name: array for name in GEMM_OPERANDS if (array := getattr(self, name))}
+        return {name: array for name in (*GEMM_OPERANDS, *PREACTIVATIONS) if (array := getattr(self, name))}
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -175,7 +181,7 @@ class GemmProblem:
     def epilogue(self) -> tuple[str, ...]:
         """The names of its stages, in order."""
         stages = {"bias": self.bias, "saved": self.return_preactivation, str(self.activation): self.activation}
-        stages |= {"gated": self.gate, "residual": self.residual}
+        stages |= {"gated": self.gate, "slopes": self.preactivation, "residual": self.residual}
         return tuple(name for name, present in stages.items() if present)
 
     @property

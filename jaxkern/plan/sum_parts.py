@@ -23,6 +23,7 @@ class Epilogue:
     residual: Buffer | None = None
     activation: str | None = None
     gate_preactivation: Buffer | None = None
+    gate_cotangent: Buffer | None = None
 
     @property
     def results(self) -> dict[str, Buffer | None]:
@@ -37,6 +38,7 @@ class Epilogue:
             "m": m,
             "n": n,
             "returns_preactivation": self.preactivation is not None,
+            "applies_slopes": self.gate_cotangent is not None,
             "Bias": self._addend(self.bias),
             "Residual": self._addend(self.residual),
         }

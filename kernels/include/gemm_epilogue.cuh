@@ -1,5 +1,5 @@
 // activation(product + bias) + residual, or activation(gate) * (product + bias) + residual, in float32 and rounded
-// once, and the store of that result.
+// once, and the store of that result. Or the reverse of a gate: the cotangents of its two saved preactivations.
 #pragma once
 #include "activation.cuh"
 #include "addend.cuh"
@@ -12,6 +12,7 @@ template <class Plan>
 class Epilogue {
   using T = typename Plan::Output;
   using Stage = Staging<T, typename Plan::Staging>;
+  using Inbox = Staging<T, typename Plan::Inbox>;   // Slots of their own let preactivations load under the stores.
   using Accumulator = Fragment<Plan::mma_columns>;  // The product, and behind it the gate's.
   using Rounded = Packed<T, Plan::tile_columns>;
   using Bias = typename Plan::Bias;
@@ -26,16 +27,17 @@ class Epilogue {
     T* array;
   };
   struct Arrays {
-    Destination out, preactivation, gate_preactivation;
+    Destination out, preactivation, gate_preactivation, gate_cotangent;
     const TensorMap& residual_map;
     const typename Bias::Element* bias;
     const typename Residual::Element* residual;
   };
 
-  DEVICE Epilogue(Arrays arrays, u32 warp) : arrays_(arrays), staging_(warp) {}
+  DEVICE Epilogue(Arrays arrays, u32 warp) : arrays_(arrays), staging_(warp), inbox_(warp) {}
 
   static DEVICE void init(u32 warps) {
     if (Plan::staged_residual) Stage::init(warps);
+    if (Plan::applies_slopes) Inbox::init(warps);
   }
 
   // Brings what `finish` will read into the L2, a main loop ahead of time.
@@ -52,13 +54,25 @@ class Epilogue {
 
   // A staged residual of the tile at `at`. Receiving a panel requests the next.
   DEVICE void request_residual(int panel, Origin at) {
-    const u32 batch = broadcast_index(at.batch, typename Residual::batch{});
-    const u32 row = at.row + panel / PANELS_PER_BLOCK * MMA_ROWS, column = at.column + first_column(panel);
-    staging_.request(arrays_.residual_map, {int(column), int(row), int(batch)});
+    at.batch = broadcast_index(at.batch, typename Residual::batch{});
+    staging_.wait_for_slot();
+    staging_.request(corner(panel, at), arrays_.residual_map);
   }
   DEVICE void receive_residual(int panel, Origin at) {
     staging_.receive(result_[panel / PANELS_PER_BLOCK].from_column(first_column(panel)));
     if (panel + 1 < PANELS) request_residual(panel + 1, at);
+  }
+
+  // The inbox holds one panel of each. The others wait in the L2.
+  DEVICE void start_loading_preactivations(Origin at) {
+    request_preactivations(0, at);
+    if (elect_one()) {
+      UNROLL for (int panel = 1; panel < PANELS; ++panel) {
+        tma::prefetch_to_l2(arrays_.preactivation.map, corner(panel, at));
+        tma::prefetch_to_l2(arrays_.gate_preactivation.map, corner(panel, at));
+      }
+    }
+    __syncwarp();
   }
 
   // Without a deferred store each panel leaves as soon as it is ready, so few registers are needed beside the product.
@@ -66,6 +80,10 @@ class Epilogue {
     origin_ = at, row_end_ = row_end;
     UNROLL for (int panel = 0; panel < PANELS; ++panel) {
       Accumulator& block = product[panel / PANELS_PER_BLOCK];
+      if constexpr (Plan::applies_slopes) {
+        apply_slopes(block, panel);
+        continue;
+      }
       if constexpr (Bias::present) add_bias(block, panel);
       if constexpr (Plan::returns_preactivation) {
         store_preactivation(arrays_.preactivation, block, panel, 0);
@@ -87,6 +105,10 @@ class Epilogue {
   // A block's last panel ends at the tile's edge and may overlap the one before, so one box shape serves any width.
   static DEVICE int first_column(int panel) {
     return min(panel % PANELS_PER_BLOCK * Stage::COLUMNS, Plan::tile_columns - Stage::COLUMNS);
+  }
+
+  static DEVICE Corner3 corner(int panel, Origin at) {
+    return {int(at.column + first_column(panel)), int(at.row + panel / PANELS_PER_BLOCK * MMA_ROWS), int(at.batch)};
   }
 
   // Visits the pairs that a panel adds to those before it.
@@ -135,6 +157,36 @@ class Epilogue {
     });
   }
 
+  DEVICE void request_preactivations(int panel, Origin at) {
+    inbox_.request(corner(panel, at), arrays_.preactivation.map, arrays_.gate_preactivation.map);
+  }
+
+  // float16 may have overflowed when it was saved, and slopes are NaN at infinity.
+  static DEVICE float2 finite_pair(u32 word) {
+    if constexpr (is_same<T, float16>) {
+      asm("min.NaN.f16x2 %0, %0, %1; max.NaN.f16x2 %0, %0, %2;" : "+r"(word) : "r"(0x7bff7bff), "r"(0xfbfffbff));
+    }
+    return unpack<T>(word);
+  }
+
+  // Each cotangent takes its preactivation's place.
+  DEVICE void apply_slopes(Accumulator& block, int panel) {
+    using Activation = typename Plan::Activation;
+    Packed<T, Stage::COLUMNS> linear, gate;
+    inbox_.receive(linear.words, gate.words);
+    if (panel + 1 < PANELS) request_preactivations(panel + 1, origin_);
+    UNROLL for (int pair = 0; pair < Stage::COLUMNS / 8; ++pair) {
+      UNROLL for (int half = 0; half < 2; ++half) {
+        const float2 d = block.pair_at(half, first_column(panel) / 8 + pair);
+        const float2 u = finite_pair(linear.words[2 * pair + half]), g = finite_pair(gate.words[2 * pair + half]);
+        linear.set(half, pair, {Activation::of(g.x) * d.x, Activation::of(g.y) * d.y});
+        gate.set(half, pair, {Activation::slope(g.x) * u.x * d.x, Activation::slope(g.y) * u.y * d.y});
+      }
+    }
+    store(arrays_.out, panel, linear.words);
+    store(arrays_.gate_cotangent, panel, gate.words);
+  }
+
   DEVICE void store_preactivation(Destination to, Accumulator& block, int panel, int first_pair) {
     Packed<T, Stage::COLUMNS> rounded;
     UNROLL for (int pair = 0; pair < Stage::COLUMNS / 8; ++pair) {
@@ -172,6 +224,7 @@ class Epilogue {
 
   Arrays arrays_;
   Stage staging_;
+  Inbox inbox_;
   Rounded result_[Plan::row_blocks];
   Origin origin_ = {0, Plan::m, 0};  // Past the edge, so nothing is stored before the first tile.
   u32 row_end_ = 0;

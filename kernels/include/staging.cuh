@@ -16,10 +16,14 @@ class Staging {
     for (u32 warp = 0; warp < warps; ++warp) barrier(warp).init(1);
   }
 
+  DEVICE void wait_for_slot() const {
+    if (elect_one()) tma::wait_stores_read<Layout::slots - 1>();
+  }
+
   // Stores up to a panel's worth of `words`. The map clips what lies past the array's edges.
   template <class Corner>
   DEVICE void store(const TensorMap& map, Corner at, const u32* words, int columns = COLUMNS) {
-    if (elect_one()) tma::wait_stores_read<Layout::slots - 1>();
+    wait_for_slot();
     const u32 slot = fill_next_slot(words, columns);
     tma::fence_shared_accesses();
     __syncwarp();
@@ -50,31 +54,30 @@ class Staging {
 
   // For aligned rows of which only the first few are this warp's to store, among calls of `store`.
   DEVICE void store_first_rows(T* corner, i64 row_stride, u32 live_rows, u32 live_columns, const u32* words) {
-    if (elect_one()) tma::wait_stores_read<Layout::slots - 1>();
+    wait_for_slot();
     store_by_lanes(corner, row_stride, live_rows, live_columns, words);
     if (elect_one()) tma::commit_stores();  // An empty group, since the waits count one for each slot.
     __syncwarp();
   }
 
-  // The other direction, for 16-bit types: `request` starts to fetch a panel, which `receive` puts into registers.
-  DEVICE void request(const TensorMap& map, Corner3 at) {
+  // The other direction, for 16-bit types: `request` starts to fetch a panel of each array, which `receive` puts into
+  // registers. Slots that also store need `wait_for_slot` first, take one panel, and allow no store in between.
+  template <class... Maps>
+  DEVICE void request(Corner3 at, const Maps&... maps) {
     __syncwarp();
     if (elect_one()) {
-      tma::wait_stores_read<Layout::slots - 1>();
-      arrived_.arrive_expecting(Layout::slot_bytes);
-      tma::load(next_slot(), map, at, arrived_);
+      arrived_.arrive_expecting(sizeof...(maps) * Layout::slot_bytes);
+      u32 ahead = 0;
+      (tma::load(next_slot(ahead++), maps, at, arrived_), ...);
     }
     __syncwarp();
   }
-  DEVICE void receive(u32* words) {
+  template <class... Words>
+  DEVICE void receive(Words*... panels) {
     arrived_.wait(phase_);
     phase_ ^= 1;
-    UNROLL for (int byte = 0; byte < PANEL_ROW_BYTES; byte += 32, words += 4) {
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                   : "r"(next_slot() + matrix_row(byte))
-                   : "memory");
-    }
+    u32 ahead = 0;
+    (read_slot(next_slot(ahead++), panels), ...);
     tma::fence_shared_accesses();
   }
 
@@ -89,7 +92,16 @@ class Staging {
   // The row that this lane names when four 8 x 8 matrices move between a slot and the registers.
   static DEVICE u32 matrix_row(int byte) { return swizzled(lane_index() % 16, byte + lane_index() / 16 * 16); }
 
-  DEVICE u32 next_slot() const { return slots_ + next_ * Layout::slot_bytes; }
+  DEVICE u32 next_slot(u32 ahead = 0) const { return slots_ + (next_ + ahead) * Layout::slot_bytes; }
+
+  static DEVICE void read_slot(u32 slot, u32* words) {
+    UNROLL for (int byte = 0; byte < PANEL_ROW_BYTES; byte += 32, words += 4) {
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                   : "r"(slot + matrix_row(byte))
+                   : "memory");
+    }
+  }
 
   DEVICE u32 fill_next_slot(const u32* words, int columns) {
     const u32 slot = next_slot(), lane = lane_index();

@@ -104,6 +104,13 @@ DEVICE void load_once(u32 to, const TensorMap& map, Corner4 at, Barrier done) {
       : "memory");
 }
 
+DEVICE void prefetch_to_l2(const TensorMap& map, Corner3 at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];"
+               :
+               : "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z)
+               : "memory");
+}
+
 DEVICE void prefetch_to_l2(const TensorMap& map, Corner4 at) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];"
                :

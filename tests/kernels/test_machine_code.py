@@ -18,6 +18,7 @@ from tests.plan.problems import (
     backward,
     chosen_plan,
     constants,
+    gate_gradient,
     gated,
     gemm,
     grouped,
@@ -43,6 +44,7 @@ GEMMS = {
     "direct residual": (layer(residual=array(4096, 4096, dtype="float32")), GemmTile(128, 128, pingpong=True)),
     "gate and bias, one panel": (gated(layer(bias=True, activation="silu")), GemmTile(128, 128)),
     "preactivation": (layer(bias=True, activation="gelu_exact", return_preactivation=True), GemmTile(128, 192)),
+    "slopes": (gate_gradient(layer("NT", activation="gelu", dtype="float16")), GemmTile(128, 128, pingpong=True)),
     "unaligned result": (layer("NT", n=50257), GemmTile(128, 256)),
     "float32 result": (layer(out="float32", activation="silu"), GemmTile(128, 128)),
 }
@@ -60,7 +62,7 @@ def test_gemm_compiles_cleanly_and_moves_its_results_as_planned(case, disassembl
     sass = disassemble(launch)
     assert ("UTMASTG" in sass) == (case != "unaligned result")
     assert (" STG." in sass) == (case == "unaligned result")
-    assert ("LDSM" in sass) == (case == "staged residual")
+    assert ("LDSM" in sass) == (case in ("staged residual", "slopes"))
 
 
 SAVED = {"activation": "silu", "return_preactivation": True}
@@ -160,6 +162,7 @@ def test_serving_compiles_cleanly_and_merges_its_pieces_without_atomics(case, di
 BACKWARDS = {
     "dQ and dKdV, causal": (long(128, is_causal=True), ["dq", "dkdv"]),
     "dQ and dKdV, grouped with lengths": (long(64, kv_heads=8, per_sequence=LENGTHS, dtype="float16"), ["dq", "dkdv"]),
+    "dQ and dKdV, terms in the products": (long(64, is_causal=True), ["dq", "dkdv"]),
     "dQ, dK and dV apart": (long(256), ["dq", "dk", "dv"]),
 }
 

@@ -49,6 +49,10 @@ def gated(problem):
     return replace(problem, gate=problem.b, gate_scales=problem.b_scales)
 
 
+def gate_gradient(problem):
+    return replace(problem, preactivation=problem.out, gate_preactivation=problem.out)
+
+
 def grouped(problem, groups, axis="m", *, sizes_batch=None, has_first_row=False):
     """Cuts an axis of a plain product into groups. `scaled` and `gated` come after this."""
     name = "b" if axis == "m" else "out"

@@ -36,7 +36,11 @@ def test_a_weight_gradient_with_a_long_k_and_few_tiles_is_split(m, n, target):
 
 
 def test_k_is_left_whole_where_tiles_of_a_good_size_fill_most_of_a_wave():
-    assert best(gemm(768, 3072, 16384, "TN")).parts == 1
+    assert best(gemm(1024, 3072, 16384, "TN")).parts == 1
+
+
+def test_a_long_k_takes_no_tile_that_straddles_cache_lines():
+    assert best(gemm(768, 3072, 16384, "TN")).columns % 64 == 0
 
 
 @each_target

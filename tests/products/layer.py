@@ -194,3 +194,24 @@ def check_experts(implementation, arrays, *groupings, **options):
         d_result = soiled(_cotangent(functools.partial(layer, sizes, offset), arrays))
         actual = jax.device_get(run(sizes, offset, given, d_result))
         assert_layer_close(actual, given, d_result, rows=rows, **_maths(options))
+
+
+def mlp(*, down, activation, implementation, **arrays):
+    hidden = jaxkern.gemm(**arrays, activation=activation, implementation=implementation)
+    return jaxkern.gemm(hidden, down, implementation=implementation)
+
+
+def gradients_of_mlp(*, down, d_result, activation, implementation, **arrays):
+    """Those of its gated layer, by name."""
+    layer = functools.partial(mlp, down=down, activation=activation, implementation=implementation)
+    return jax.vjp(lambda arrays: layer(**arrays), arrays)[1](d_result)[0]
+
+
+def mlp_operands(m, n, k, dtype=jnp.bfloat16):
+    """The gated layer's, and then the others."""
+    others = {"down": normal((n, k), dtype, seed=7, std=k**-0.5), "d_result": normal((m, k), dtype, seed=8)}
+    return operands(m, n, k, gated=True, dtype=dtype), others
+
+
+def assert_mlp_gradients_close(actual, arrays, activation, *, down, d_result):
+    assert_layer_close(actual, arrays, widen(d_result) @ widen(down).T, activation=activation)

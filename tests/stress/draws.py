@@ -12,6 +12,7 @@ COUNTS = {
     products.batched: 150,
     products.fp8: 200,
     products.dense_gradients: 40,
+    products.mlp_gradients: 25,
     products.contraction: 130,
     products.ragged: 150,
     products.ragged_gradients: 20,

@@ -175,6 +175,17 @@ def dense_gradients(draw):
     return product_case(arrays, draw.dispatch, **_layout(draw), **epilogue, **training)
 
 
+def mlp_case(dispatch, m, n, k, dtype=jnp.bfloat16, activation="silu"):
+    arrays, others = layer.mlp_operands(m, n, k, dtype)
+    verify = functools.partial(layer.assert_mlp_gradients_close, arrays=arrays, activation=activation, **others)
+    return Case(layer.gradients_of_mlp, arrays | others | {"activation": activation}, verify, *dispatch)
+
+
+def mlp_gradients(draw):
+    m, n, k = draw.size(130, 2500), draw.row(48, 1500), draw.row(48, 300)
+    return mlp_case(draw.dispatch, m, n, k, draw.dtype, draw.pick(None, *SMOOTH))
+
+
 def _routing(draw, m, groups):
     """Uneven groups, some of them empty, which may leave rows over or ask for too many."""
     count = groups + draw.pick(0, 0, 0, 3)

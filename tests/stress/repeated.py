@@ -8,7 +8,7 @@ from tests.products.layer import BY_ROW, BY_SQUARE, operands, scaled
 from tests.quantize.blocks import uneven
 from tests.serving.inputs import AT_END, packed_call, padded_call
 from tests.stress.attention import forward_case, gradient_case
-from tests.stress.products import product_case, quantize_case
+from tests.stress.products import mlp_case, product_case, quantize_case
 
 SIZES = np.array([128, 256, 0, 1, 300, 128, 256, 431], np.int32)
 
@@ -40,13 +40,14 @@ def _attention(case, make_call, *sizes, **options):
 _LENGTHS = [384, 1, 130, 257, 0, 384] * 2
 _BIAS = {"bias": normal((1, 2, 260, 260), np.float32)}
 
-# The CUDA rule of the program's last call, and a function from an implementation and options to the case.
+# The CUDA rule that the case is here for, and a function from an implementation and options to the case.
 CASES = {
     "cooperative": ("sm90_cooperative", _product(2048, 2304, 256)),
     "ping-pong": ("sm90_pingpong", _product(17000, 128, 256, activation="gelu")),
     "split k": ("sm90_split_k", _product(256, 256, 16384)),
     "skinny": ("sm90_skinny", _product(8, 1024, 4096)),
     "gated": ("sm90_pingpong", _product(2048, 1152, 256, gated=True, activation="silu")),
+    "gradient of a gate": ("sm90_gate_gradient", lambda dispatch: mlp_case(dispatch, 4096, 2304, 256)),
     "fp8": ("sm90_cooperative", _fp8(2048, 1536, 512, has_fp8_rows=True)),
     "fp8 weights": ("sm90_skinny", _fp8(16, 1024, 4096, has_fp8_rows=False)),
     "experts": ("sm90_cooperative", _product(1536, 512, 512, groups=8, sizes=SIZES, trained=True)),

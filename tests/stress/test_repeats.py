@@ -40,8 +40,8 @@ def test_the_bits_never_change(name, kernels, choose, is_rehearsal):
     rule, make = CASES[name]
     case = make((kernels, {"deterministic": True}))
     if is_rehearsal:
-        last = case.explain().calls[-1]
-        assert last.rule == rule if kernels == "cuda" else last.implementation == "triton"
+        calls = case.explain().calls
+        assert rule in [call.rule for call in calls] if kernels == "cuda" else calls[-1].implementation == "triton"
     function = case.function(choose(kernels))
 
     @jax.jit
