@@ -123,7 +123,7 @@ def explain(fn: Callable[..., Any], *args: Any, target: str | None = None) -> Re
     probe = ShardProbe(_target) if is_on_automatic_mesh(args) else None
     if probe:
         probe.ask(traced)
-    return Report(tuple(_calls(jax_internals.live_jaxpr(traced.jaxpr), probe)))
+    return Report(tuple(_calls(jax_internals.live_jaxpr(traced.jaxpr.jaxpr), probe)))
 
 
 def _calls(jaxpr: Any, probe: ShardProbe | None = None) -> Iterator[CallReport]:
@@ -142,7 +142,7 @@ def _calls(jaxpr: Any, probe: ShardProbe | None = None) -> Iterator[CallReport]:
             else:
                 yield from _calls(_expanded(composite, equation), probe)
         for inner in jax_internals.jaxprs_in_params(equation.params):
-            yield from _calls(inner, probe)
+            yield from _calls(jax_internals.live_jaxpr(inner), probe)  # JAX leaves a `while` for XLA to prune.
 
 
 def _on_layout(operation: Operation[Any], avals: Sequence[Any], call: Any) -> Any:

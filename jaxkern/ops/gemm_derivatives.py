@@ -162,7 +162,8 @@ def _gradient(
         is_flipped, wanted = False, jax.ShapeDtypeStruct((*aval.shape[:-2], *aval.shape[:-3:-1]), aval.dtype)
     if is_flipped:
         rows, columns = columns, rows
-    policy = replace(policy, layout=policy.layout and policy.layout.renamed({rows: "m", columns: "n", depth: "k"}))
+    layout = policy.layout and policy.layout.renamed({rows: "m", columns: "n", depth: "k"})
+    policy = replace(policy, layout=layout, follows_gate=policy.follows_gate and name == "a")
 
     gradient = None
     for cotangent, other_name in terms:

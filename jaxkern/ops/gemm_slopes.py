@@ -79,8 +79,9 @@ def _transpose(
 ) -> dict[str, jax.Array]:
     (cotangent,) = cotangents
     assert cotangent is not None
-    if len(linear) == len(_TANGENTS) and (source := _bare_product_behind(cotangent)):
-        # The product that was bound for the cotangent is left without a use, and is dropped.
+    may_fuse = len(linear) == len(_TANGENTS) and policy.implementation in (None, "cuda")
+    if may_fuse and (source := _bare_product_behind(cotangent)):
+        # The product that was bound for the cotangent is left without a use, and `jit` drops it.
         found = dict(zip(_TANGENTS, GATE_GRADIENT(source[0], **source[1] | keywords), strict=True))
     else:
         found = _pull_back(keywords, cotangent)

@@ -17,9 +17,9 @@ jaxprs_in_params = core.jaxprs_in_params
 apply_primitive = dispatch.apply_primitive
 
 
-def live_jaxpr(closed: Any) -> Any:
+def live_jaxpr(jaxpr: Any) -> Any:
     """A traced program without the equations that no result depends on, as it would be lowered."""
-    return partial_eval.dce_jaxpr(closed.jaxpr, [True] * len(closed.jaxpr.outvars))[0]
+    return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0]
 
 
 def context_of(equation: Any) -> Any:

@@ -65,13 +65,10 @@ class Sweep:
         problem = self.tiling.problem
         is_modified = problem.softcap or problem.bias or problem.alibi_slopes or problem.dropout_seeds
         is_narrow = max(problem.head_size, problem.value_size) <= _MOST_DEPTH_FOR_TERMS
-        return (
-            self.key_side
-            and self.value_side
-            and is_narrow
-            and not is_modified
-            and problem.scale >= _LEAST_SCALE_FOR_TERMS
-        )
+        # The producer takes more registers to make the pieces, and these two masks together would then spill.
+        is_crowded = problem.query_segments and self.tiling.all_columns % self.tiling.columns
+        is_possible = not (is_modified or is_crowded) and problem.scale >= _LEAST_SCALE_FOR_TERMS
+        return self.key_side and self.value_side and is_narrow and is_possible
 
     @property
     def terms_bytes(self) -> int:

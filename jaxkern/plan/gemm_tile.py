@@ -114,6 +114,8 @@ def _rounded_values(problem: GemmProblem, tile: GemmTile) -> int:
 
 
 def live_values(problem: GemmProblem, tile: GemmTile) -> int:
+    if problem.preactivation:  # A panel of each preactivation, and as much again to work on them.
+        return tile.accumulators + PANEL_COLUMNS
     return values_in_main_loop(problem, tile) + defers_store(problem, tile) * _rounded_values(problem, tile)
 
 

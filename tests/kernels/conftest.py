@@ -70,7 +70,10 @@ def assert_products_are_as_planned(launch, sass):
         instruction = "QGMMA.64x{}x32.F32." + ".".join(fp8_types).upper()
     else:
         instruction = "HGMMA.64x{}x16.F32" + {"bfloat16": ".BF16", "float16": ""}[element]
-    assert set(re.findall(r"[HQ]GMMA\S*", sass)) == set(map(instruction.format, launch.kernel.mma_widths))
+    planned = set(map(instruction.format, launch.kernel.mma_widths))
+    if getattr(constants(launch), "terms_in_products", False):
+        planned.add(f"HGMMA.64x{constants(launch).block_columns}x16.F32.BF16")
+    assert set(re.findall(r"[HQ]GMMA\S*", sass)) == planned
     assert "UTMALDG" in sass
     assert bool(re.search(r"UTMALDG\S*MULTICAST", sass)) == (launch.cluster > 1 and "skinny" not in launch.kernel.name)
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from jaxkern.compile.compiler import compile_kernel
 from jaxkern.plan.attention_backward_sm90 import Sweep, plan_backward
 from jaxkern.plan.attention_forward_sm90 import plan_forward
 from jaxkern.plan.attention_tiles import Tiling
@@ -188,6 +189,13 @@ def test_a_sweep_in_parts_compiles_cleanly_with_the_terms_before_it_and_the_sums
     assert "UTMASTG" in sweep
     assert ["LDG.E.128" in sass for sass in sums] == [True, True]
     assert not has_atomics("".join([terms, sweep, *sums]))
+
+
+@pytest.mark.costly(0)
+def test_packed_documents_of_an_odd_length_do_not_spill_enough_to_warn():
+    ids = Array((2, 1000), "int32", 4)
+    forward = attention(1000, 1000, 64, batch=2, heads=32, is_causal=True, query_segments=ids, key_segments=ids)
+    assert not any(compile_kernel(launch.kernel).may_be_slow for launch in chosen_plan(backward(forward)).launches)
 
 
 IDS, PER_HEAD = Array((2, 4096), "int32", 4), Array((1, 8), "float32", 4)

@@ -106,6 +106,29 @@ def test_no_product_runs_twice(variant):
     assert (len(found), found.count(RULE)) == (8, 0)
 
 
+def test_the_gradient_of_b_is_never_taken_for_that_of_a():
+    def loss(x, weights):
+        first, second = (jaxkern.gemm(rows, weights["up"], gate=weights["gate"]) for rows in x)
+        return (jaxkern.gemm(first, second + weights["shift"][0], transpose_b=True) ** 2).sum()
+
+    assert len(rules(jax.grad(loss, (0, 1)), *specs())) == 3 + 2 + 2 * 4
+
+
+def test_a_gate_that_asked_for_xla_keeps_its_slopes_there():
+    def loss(x, weights):
+        hidden = jaxkern.gemm(x, weights["up"], gate=weights["gate"], implementation="xla")
+        return jaxkern.gemm(hidden, weights["down"]).sum()
+
+    assert RULE not in rules(jax.grad(loss), *specs())
+
+
+def test_the_product_that_it_replaces_is_not_listed_in_a_while_loop():
+    def descend(steps, x, weights):
+        return jax.lax.fori_loop(0, steps, lambda _, x: x - jax.grad(block)(x, weights), x)
+
+    assert len(rules(descend, spec(dtype=jnp.int32), *specs())) == 5
+
+
 @pytest.mark.parametrize(
     ("sizes", "options"),
     [
@@ -154,7 +177,7 @@ def test_it_has_derivatives_and_a_transpose_of_its_own():
         )
 
     def ours(a):
-        return mlp(a=a, b=b, gate=gate, down=down, activation="silu", implementation="xla")
+        return mlp(a=a, b=b, gate=gate, down=down, activation="silu", implementation=None)
 
     with jax.default_matmul_precision("highest"):
         actual, expected = map(derivatives, (ours, lambda a: (jax.nn.silu(a @ gate) * (a @ b)) @ down))

@@ -154,7 +154,7 @@ def equations(jaxpr):
 
 def traced(devices, length, *arguments, **options):
     step, *operands = training_step(AbstractMesh((devices,), ("ring",)), length, *arguments, **options)
-    return jax_internals.live_jaxpr(jax.make_jaxpr(step)(*operands))
+    return jax_internals.live_jaxpr(jax.make_jaxpr(step)(*operands).jaxpr)
 
 
 @pytest.mark.parametrize(
