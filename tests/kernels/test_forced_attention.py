@@ -59,13 +59,22 @@ class Backward(Case):
     parts: int = 1
     apart: bool = False  # Whether dK and dV have a sweep each.
     d_residual: bool = False
+    spare_bytes: int = 0  # Of shared memory, beyond the arena.
 
     def plan(self):
         by_queries = Tiling(self.problem, self.problem.batch, 128, self.columns)
         by_keys = replace(by_queries, transposed=True, parts=self.parts)
         sides = [(True, False), (False, True)] if self.apart else [(True, True)]
         sweeps = [Sweep(by_queries, True, False), *(Sweep(by_keys, *each) for each in sides)]
-        return plan_backward(backward(self.problem, d_residual=self.d_residual), TARGET, sweeps)
+        plan = plan_backward(backward(self.problem, d_residual=self.d_residual), TARGET, sweeps)
+        return replace(plan, steps=tuple(map(self._with_spare_bytes, plan.steps)))
+
+    def _with_spare_bytes(self, step):
+        return (
+            replace(step, shared_bytes=step.shared_bytes + self.spare_bytes)
+            if getattr(step, "shared_bytes", 0)
+            else step
+        )
 
 
 IN_ORDER = {"Order.listed": False, "Order.counted": False}
@@ -109,7 +118,10 @@ BACKWARD = {
         attention(300, 280, 72, 40), IN_ORDER | {"terms_in_products": False}, 48, d_residual=True
     ),
     "causal, listed, grouped": Backward(attention(400, 400, heads=6, kv_heads=2, is_causal=True), LISTED, 80),
-    "terms in the products": Backward(attention(300, 280, 40, is_causal=True), {"terms_in_products": True}, 112),
+    # memcheck takes an operand of `wgmma` to be dense, even if its descriptor has a stride of 0.
+    "terms in the products": Backward(
+        attention(300, 280, 40, is_causal=True), {"terms_in_products": True}, 112, spare_bytes=2048
+    ),
     "single-block tiles in a row": Backward(attention(60, 50, batch=5, dtype="float16"), IN_ORDER, 64),
     "empty tiles between live ones, counted": Backward(
         attention(400, 300, batch=5, kv_heads=1, is_causal=True), COUNTED, 64, per_sequence=GAPS | OFFSETS
