@@ -128,10 +128,11 @@ DEVICE void consume(Output::Arrays arrays, u32 warp, Work work) {
   output.finish(totals);
 }
 
+// Were `bias` and `residual` restricted, the assembler would sink their early loads below the main loop.
 extern "C" __global__ void __launch_bounds__(Plan::threads, Plan::residents)
     KERNEL_NAME(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b,
                 Plan::Output* __restrict__ out, Plan::Output* __restrict__ preactivation,
-                const Plan::Bias::Element* __restrict__ bias, const Plan::Residual::Element* __restrict__ residual,
+                const Plan::Bias::Element* bias, const Plan::Residual::Element* residual,
                 Plan::Output* __restrict__ gate_preactivation, const float* a_scales, const float* b_scales,
                 const float* gate_scales, const int* __restrict__ group_sizes, const int* __restrict__ first_row,
                 const __grid_constant__ TensorMap gate) {

@@ -24,6 +24,7 @@ MAX_ROWS = 128
 MAX_COLUMNS = 3 * MMA_ROWS  # With a fourth warpgroup, a thread would have too few registers for 128 rows.
 PIECE_ROWS = 8
 PIECE_BYTES = PIECE_ROWS * WARP_ROWS * 4
+_VALUES_OF_A_PIECE = PIECE_ROWS * WARP_ROWS // LANES
 
 _REGISTERS_OF_A_LANE = 512  # In each quarter of an SM, for all its warps.
 _REGISTERS_OF_THE_EPILOGUE = 48  # Beside the products, as are the rest.
@@ -125,12 +126,13 @@ def inbox_bytes(problem: GemmProblem, tile: SkinnyTile) -> int:
     return pieces * PIECE_BYTES if tile.parts > 1 else 0
 
 
-def has_registers(problem: GemmProblem, tile: SkinnyTile, residents: int = 1) -> bool:
+def has_registers(problem: GemmProblem, tile: SkinnyTile, residents: int = 1, *, holds_residual: bool = False) -> bool:
     """Fitted to where the assembler starts to spill. Under a gate, B's scales find room among the two partial sums."""
     values = problem.products * tile.rows // 2
     promotion = values + _REGISTERS_OF_SCALES * bool(problem.a_scales or not problem.gate)
     loop = _REGISTERS_OF_THE_LOOP + promotion * promotes(problem) + _REGISTERS_OF_WIDENING * widens(problem)
-    needed = round_up(values + max(loop, _REGISTERS_OF_THE_EPILOGUE), 8)
+    residual = _VALUES_OF_A_PIECE * tile.pieces * holds_residual
+    needed = round_up(values + residual + max(loop, _REGISTERS_OF_THE_EPILOGUE), 8)
     warps_in_a_quarter = ceil_div(residents * tile.threads // LANES, 4)
     return needed <= min(THREAD_REGISTERS, _REGISTERS_OF_A_LANE // warps_in_a_quarter)
 
@@ -229,11 +231,13 @@ def plan_skinny(original: GemmProblem, target: Target, tile: SkinnyTile) -> Plan
     builder = PlanBuilder()
     buffers, epilogue = declare_buffers(builder, original, problem)
     data, barriers = (arena.offset(name) if tile.parts > 1 else 0 for name in ("parts", "parts full"))
+    residents = 2 if arena.size <= target.shared_limit(2) and has_registers(problem, tile, 2) else 1
     constants = Constants.of(
         **_tile_constants(problem, target, tile),
         **_operand_constants(problem, tile, arena),
         **epilogue.constants(),
-        residents=2 if arena.size <= target.shared_limit(2) and has_registers(problem, tile, 2) else 1,
+        residents=residents,
+        holds_residual=bool(problem.residual) and has_registers(problem, tile, residents, holds_residual=True),
         Operands=ring.constants(arena),
         Sum=Constants.of(warps=tile.storing_warps, data=data, barriers=barriers),
     )

@@ -31,12 +31,13 @@ class SkinnyEpilogue {
         end_row_(end_row),
         live_columns_(min(Plan::tile_columns, int(Plan::n - tile.column)) - int(warp * WARP_ROWS)) {
     static_assert(Bias::row_stride == 0);
-    if constexpr (Bias::present) {
-      const AddendRow<Plan, Bias> bias(arrays.bias, own_origin(0));
-      bias_[0] = bias.pair(0), bias_[1] = bias.pair(2);
-    }
-    if constexpr (Residual::present) {
-      UNROLL for (int slot = 0; slot < Sum::SLOTS; ++slot) residual(slot).prefetch(0);
+    if constexpr (Bias::present) bias_ = run_of(AddendRow<Plan, Bias>(arrays.bias, own_origin(0)));
+    UNROLL for (int slot = 0; slot < Sum::SLOTS; ++slot) {
+      if constexpr (Plan::holds_residual) {
+        residual_[slot] = run_of(residual(slot));
+      } else if constexpr (Residual::present) {
+        residual(slot).prefetch(0);
+      }
     }
   }
 
@@ -50,7 +51,7 @@ class SkinnyEpilogue {
     UNROLL for (int i = 0; i < COUNT; ++i) {
       Plan::Transpose::apply(totals[0][FIRST + i], x[i]);
       if constexpr (GATED) Plan::Transpose::apply(totals[1][FIRST + i], gate[i]);
-      if constexpr (Bias::present) add(x[i], bias_[0], bias_[1]);
+      if constexpr (Bias::present) add(x[i], bias_);
     }
     if constexpr (Plan::returns_preactivation) {
       UNROLL for (int i = 0; i < COUNT; ++i) {
@@ -63,7 +64,9 @@ class SkinnyEpilogue {
         float& value = x[i][column];
         value = GATED ? Plan::Activation::of(gate[i][column]) * value : Plan::Activation::of(value);
       }
-      if constexpr (Residual::present) add(x[i], residual(FIRST + i).pair(0), residual(FIRST + i).pair(2));
+      if constexpr (Residual::present) {
+        add(x[i], Plan::holds_residual ? residual_[FIRST + i] : run_of(residual(FIRST + i)));
+      }
     }
     UNROLL for (int i = 0; i < COUNT; ++i) store(arrays_.out, FIRST + i, x[i]);
     if constexpr (FIRST + COUNT < Sum::SLOTS) finish<FIRST + COUNT>(totals);
@@ -79,8 +82,14 @@ class SkinnyEpilogue {
 
   DEVICE AddendRow<Plan, Residual> residual(int slot) const { return {arrays_.residual, own_origin(slot)}; }
 
-  static DEVICE void add(float (&x)[RUN], float2 low, float2 high) {
-    low = add_unfused({x[0], x[1]}, low), high = add_unfused({x[2], x[3]}, high);
+  template <class Row>
+  static DEVICE float4 run_of(const Row& row) {
+    const float2 low = row.pair(0), high = row.pair(2);
+    return {low.x, low.y, high.x, high.y};
+  }
+
+  static DEVICE void add(float (&x)[RUN], float4 run) {
+    const float2 low = add_unfused({x[0], x[1]}, {run.x, run.y}), high = add_unfused({x[2], x[3]}, {run.z, run.w});
     x[0] = low.x, x[1] = low.y, x[2] = high.x, x[3] = high.y;
   }
 
@@ -104,5 +113,5 @@ class SkinnyEpilogue {
   Origin origin_;
   u32 end_row_;
   int live_columns_;
-  float2 bias_[2];
+  float4 bias_, residual_[Sum::SLOTS];
 };

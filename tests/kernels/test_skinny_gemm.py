@@ -32,12 +32,12 @@ CASES = {
     "the whole epilogue, two CTAs to an SM": (
         gemm(93, 280, 328, "NT", **WHOLE_EPILOGUE),
         SkinnyTile(96, 128, 64, 3),
-        {"residents": 2},
+        {"residents": 2, "holds_residual": False},
     ),
     "the whole epilogue in parts, unaligned": (
         gemm(50, 301, 1000, "NT", **WHOLE_EPILOGUE),
         SkinnyTile(56, 40, 64, 3, parts=5),
-        {"ragged_columns": True},
+        {"ragged_columns": True, "holds_residual": True},
     ),
     "float32, with a residual of one column": (
         gemm(30, 136, 456, out="float32", activation="silu", residual=array(30, 1, dtype="float32")),
