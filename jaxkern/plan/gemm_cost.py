@@ -1,7 +1,7 @@
 """Chooses a product's tile on Hopper by an estimate of its time, in SM cycles.
 
-The terms are physical. Their weights are rounded from a least-squares fit to 1,000 tiles of 160 shapes, timed
-on an H100 and an H200. Those of fp8 and a gate are fitted to an H200.
+The terms are physical. Their weights are rounded from fits to 1,000 tiles of 160 shapes, and those of the L2 to
+1,600 more of 84 shapes, timed on an H100 and an H200. Those of fp8 and a gate are fitted to an H200.
 """
 
 import functools
@@ -15,7 +15,7 @@ from jaxkern.plan.arithmetic import ceil_div, round_up, slowest
 from jaxkern.plan.gemm_copies import for_hopper
 from jaxkern.plan.gemm_operands import Operand, fold_batch
 from jaxkern.plan.gemm_rewrites import Rewritten
-from jaxkern.plan.gemm_sm90 import MAX_STAGES
+from jaxkern.plan.gemm_sm90 import MAX_STAGES, band_rows
 from jaxkern.plan.gemm_tile import (
     CONSUMERS,
     GemmTile,
@@ -44,7 +44,7 @@ _PARTS = (2, 3, 4, 5, 6, 7, 8, 11, 16, 22, 32)
 _LEAST_ACCUMULATORS = 32
 _SECTOR_BYTES = 32
 _MIN_STEPS_IN_A_PART = 8
-_MOST_STEPS_IN_STEP = 64  # CTAs that start together have drifted apart after so many.
+_GPC_CTAS = 17  # A GPC has 16 or 18 SMs.
 
 
 @dataclass(frozen=True)
@@ -53,14 +53,17 @@ class Weights:
 
     # A step of the main loop, for each 128 bytes.
     shared_line: float = 0.9
-    l2_line_of_a: float = 2.3
-    l2_line_of_b: float = 2.8
-    straddled_line: float = 3.0  # More, where a box's rows do not start on cache lines.
+    l2_line: float = 2.85
+    multicast_line: float = 3.15
+    straddled_line: float = 2.3  # More, for a box's row that does not start on a cache line.
+    split_sector_line: float = 1.2  # And more again, where rows do not start on sectors.
     clipped_line: float = 8.0  # What TMA takes for a row that ends within a sector.
-    # Without a cluster, neighbouring CTAs ask for the same whole lines, and only this share of the requests reaches the
-    # L2. Once they have drifted apart, only those for B are still merged.
-    unmerged_in_step: float = 0.45
-    unmerged: float = 0.65
+    # The share of a GPC's repeated requests for whole lines that it merges, at first. Its CTAs then drift apart, and
+    # after `drift_steps` have lost half of the `drift` that they will lose.
+    merged_of_a: float = 0.62
+    merged_of_b: float = 0.95
+    drift: float = 0.55
+    drift_steps: float = 145.0
     # Latencies that a step may not be able to hide.
     load_latency: float = 1100.0
     lone_product: float = 80.0
@@ -79,13 +82,14 @@ class Weights:
     unaligned_store: float = 24.0
     # The whole launch.
     start: float = 3800.0
-    cluster_start: float = 800.0
+    cluster_start: float = 750.0
     sum_start: float = 2400.0
     copy_start: float = 2200.0
     kilobyte_of_dram: float = 0.6
     kilobyte_of_parts: float = 0.5
     # The card is held at a power limit, so idle SMs give the others part of their share as a faster clock.
     idle_refund: float = 0.2
+    multicast_refund: float = 0.015  # So do the loads that a cluster saves, over several waves.
 
 
 WEIGHTS = Weights()
@@ -154,6 +158,36 @@ def clipped_lines(problem: GemmProblem, name: str, layout: Operand) -> float:
     return (size if layout.k_major else problem.k) / (tiles * all_steps * layout.sharers)
 
 
+def _repeated_shares(problem: GemmProblem, target: Target, tile: GemmTile) -> dict[str, float]:
+    """Of a GPC's requests for each operand, those that another of its CTAs makes too."""
+    if tile.ctas > 1 or problem.ragged:
+        return {"a": 0, "b": 0}
+    (rows, columns), band = raster(problem, tile), band_rows(problem, target, tile)
+    distinct_a = band / _GPC_CTAS + 1 / columns
+    distinct_b = max(1 / rows, min(1 / band + 1 / _GPC_CTAS, columns / _GPC_CTAS))
+    return {"a": max(0, 1 - distinct_a), "b": 1 - distinct_b}
+
+
+def _l2_cycles(problem: GemmProblem, target: Target, tile: GemmTile, waves: float, weights: Weights) -> float:
+    """What a step's loads take on the way from the L2, which the SMs of a GPC share."""
+    all_steps, repeated = waves * steps(problem, tile), _repeated_shares(problem, target, tile)
+    in_step = 1 - weights.drift * all_steps / (all_steps + weights.drift_steps)
+    cycles = 0.0
+    for name, layout in operands(problem, tile).items():
+        is_a, array = name == "a", problem.operands[name]
+        lines = (
+            layout.box_rows if is_a and trims_rows(problem, tile) else layout.bytes / layout.sharers / PANEL_ROW_BYTES
+        )
+        strides = (array.shape[-1] + row_padding(array), 0 if layout.k_major else layout.extent)
+        alignment = math.gcd(PANEL_ROW_BYTES, *(stride * array.itemsize for stride in strides))
+        line = weights.multicast_line if layout.sharers > 1 else weights.l2_line
+        if alignment == PANEL_ROW_BYTES:
+            line *= 1 - in_step * (weights.merged_of_a * repeated["a"] if is_a else weights.merged_of_b * repeated["b"])
+        line += weights.straddled_line * (1 - alignment / PANEL_ROW_BYTES)
+        cycles += lines * (line + weights.split_sector_line * (alignment < _SECTOR_BYTES))
+    return cycles
+
+
 def _step_cycles(
     problem: GemmProblem, target: Target, tile: GemmTile, waves: float, busy_share: float, weights: Weights
 ) -> float:
@@ -161,19 +195,7 @@ def _step_cycles(
     stage_bytes = sum(layout.bytes for layout in layouts.values())
     # A product reads both operands for every 64 rows, and TMA writes them once.
     shared_lines = tile.rows // MMA_ROWS * (MMA_ROWS + tile.columns) + stage_bytes / PANEL_ROW_BYTES
-    l2, are_in_step = 0.0, waves == 1 and steps(problem, tile) <= _MOST_STEPS_IN_STEP
-    for name, layout in layouts.items():
-        lines = layout.bytes / layout.sharers / PANEL_ROW_BYTES
-        lines = layout.box_rows if name == "a" and trims_rows(problem, tile) else lines
-        straddles = problem.operands[name].shape[-1] % layout.panel_columns
-        # In step, the tiles on both sides of a line's middle ask for it together.
-        alignment = PANEL_COLUMNS // (2 if are_in_step else 1)
-        straddles = straddles or (not layout.k_major and layout.extent % alignment)
-        has_neighbours = raster(problem, tile)[name == "a"] > 1
-        if has_neighbours and tile.ctas == 1 and not (straddles or problem.ragged):
-            lines *= weights.unmerged_in_step if are_in_step else 1 if name == "a" else weights.unmerged
-        weight = weights.l2_line_of_a if name == "a" else weights.l2_line_of_b
-        l2 += lines * (weight + weights.straddled_line * bool(straddles))
+    l2 = _l2_cycles(problem, target, tile, waves, weights)
     tensor = _tensor_cycles(problem, tile, weights)
     loads_in_flight = min(MAX_STAGES, target.shared_bytes // stage_bytes) - 1
     clipping = weights.clipped_line * sum(clipped_lines(problem, *named) for named in layouts.items())
@@ -218,6 +240,7 @@ def estimate_cycles(problem: GemmProblem, target: Target, tile: GemmTile, weight
     busy_share = tiles / (waves * slots)
     main_loop = tile_steps * _step_cycles(problem, target, tile, waves, busy_share, weights)
     main_loop *= 1 - weights.idle_refund * min(0.3, 1 - busy_share)
+    main_loop *= 1 - weights.multicast_refund * (tile.ctas > 1 and waves > 1)
     arithmetic, store = _epilogue_cycles(problem, tile, weights)
     if tile.pingpong:  # One warpgroup does a whole epilogue, under the other's main loop.
         period, last = max(main_loop, main_loop / 2 + arithmetic + store), main_loop + 2 * (arithmetic + store)

@@ -37,6 +37,7 @@ _THREADS = (CONSUMERS + 1) * hopper.WARPGROUP_THREADS
 MIN_STAGES, MAX_STAGES = 3, 8
 _INBOX = hopper.Staging(CONSUMERS, 2, "preactivations")
 _MIN_COUNTED_DEPTH, _MIN_COUNTED_WAVES = 512, 24
+_SQUARE_ROWS, _MOST_WAVES_IN_STEP = 4, 12
 
 
 @dataclass(frozen=True)
@@ -48,18 +49,36 @@ class GemmSchedule:
     counter_slots: int = 0
 
 
-def default_schedule(problem: GemmProblem, target: Target, tile: GemmTile) -> GemmSchedule:
-    depth = problem.k // (problem.groups if problem.ragged == "k" else tile.parts)
+def _depth(problem: GemmProblem, tile: GemmTile) -> int:
+    return problem.k // (problem.groups if problem.ragged == "k" else tile.parts)
+
+
+def band_rows(problem: GemmProblem, target: Target, tile: GemmTile) -> int:
+    """How many rows of tiles are walked together.
+
+    Neighbouring CTAs share a GPC, which fetches a line once for all that ask for it at the same time. So while they
+    keep in step, and DRAM does not care, a low band gives each GPC a square of tiles. Clusters go to the GPCs in turn.
+    """
     height = ceil_div(problem.m, problem.groups) if problem.ragged == "m" else problem.m
-    a_bytes, b_bytes = (size * depth * problem.a.itemsize for size in (height, problem.n * problem.products))
-    band = raster_band(ceil_div(problem.m, tile.rows), a_bytes, b_bytes, target.l2_partition_bytes)
+    a_bytes, b_bytes = (
+        size * _depth(problem, tile) * problem.a.itemsize for size in (height, problem.n * problem.products)
+    )
+    rows, waves = ceil_div(problem.m, tile.rows), ceil_div(cluster_tiles(problem, tile), target.sm_count)
+    can_reread_b = waves == 1 or (waves <= _MOST_WAVES_IN_STEP and b_bytes <= target.l2_partition_bytes)
+    if tile.ctas == 1 and not problem.ragged and rows >= 2 * _SQUARE_ROWS and can_reread_b:
+        return _SQUARE_ROWS
+    return raster_band(rows, a_bytes, b_bytes, target.l2_partition_bytes)
+
+
+def default_schedule(problem: GemmProblem, target: Target, tile: GemmTile) -> GemmSchedule:
     tiles, slots = cluster_tiles(problem, tile), target.sm_count // tile.ctas
     # Ping-pong and narrow tiles are chosen where memory or latency binds, and there every SM's loads count.
     is_wide = not tile.pingpong and min(tile.rows, tile.columns) >= 128
     clusters = even_grid(tiles, slots) if is_wide and not problem.ragged else min(tiles, slots)
     # Tiles of a ragged k are as uneven as its groups. A CTA claims a few ahead, so evening them out takes many.
-    counts_tiles = problem.ragged == "k" and depth >= _MIN_COUNTED_DEPTH and tiles >= _MIN_COUNTED_WAVES * clusters
-    return GemmSchedule(band, tile.ctas * clusters, counter_slots=int(counts_tiles))
+    is_long = _depth(problem, tile) >= _MIN_COUNTED_DEPTH and tiles >= _MIN_COUNTED_WAVES * clusters
+    counts_tiles = problem.ragged == "k" and is_long
+    return GemmSchedule(band_rows(problem, target, tile), tile.ctas * clusters, counter_slots=int(counts_tiles))
 
 
 def counter_ring(problem: GemmProblem, tile: GemmTile, schedule: GemmSchedule) -> TileRing | None:

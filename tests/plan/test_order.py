@@ -34,6 +34,22 @@ def test_a_wide_projection_takes_one_band_and_its_transpose_does_not(target):
     assert tall.Raster.band * tall.cluster_rows == 16
 
 
+@pytest.mark.parametrize(
+    ("problem", "cluster", "band"),
+    [
+        pytest.param(gemm(2048, 1024, 4864), (1, 1), 4, id="one wave"),
+        pytest.param(gemm(2048, 1024, 65536), (1, 1), 4, id="one wave, which reads any B once"),
+        pytest.param(gemm(4096, 4096, 1024), (1, 1), 4, id="a few waves over a B that stays in the L2"),
+        pytest.param(gemm(4096, 4096, 8192), (1, 1), 16, id="a few waves over a B that does not"),
+        pytest.param(gemm(16384, 4096, 1024), (1, 1), 16, id="so many waves that CTAs drift apart"),
+        pytest.param(gemm(2048, 1024, 4864), (2, 1), 16, id="clusters, which go to the GPCs in turn"),
+        pytest.param(gemm(768, 1024, 4864), (1, 1), 6, id="too few rows for two bands"),
+    ],
+)
+def test_ctas_that_keep_in_step_get_a_square_of_tiles(problem, cluster, band):
+    assert default_schedule(problem, H100, GemmTile(128, 128, cluster=cluster)).band == band
+
+
 @examples(100)
 @given(st.integers(1, 10_000), st.integers(1, 150))
 def test_an_even_grid_is_the_smallest_that_takes_no_more_waves(tiles, slots):
