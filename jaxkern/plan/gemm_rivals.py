@@ -21,6 +21,7 @@ from jaxkern.plan.target import Target
 
 _SHAPES = ((16, 32, 2), (16, 64, 4), (32, 32, 4), (32, 64, 4), (64, 32, 4), (64, 64, 4))  # Rows, columns and warps.
 _LEAST_DEPTH, _MOST_DEPTH, _STAGES = 16, 128, 3
+_MOST_TINY_DEPTH, _MOST_TINY_CYCLES = 64, 4000
 _MOST_RESIDENTS = 5
 _MOST_LOADED_BY_A_WARP = 3072
 _LOOP_MARGIN = 0.7  # The estimate of a loop over k is the less certain one.
@@ -137,9 +138,11 @@ def faster_rival(problem: GemmProblem, target: Target) -> TritonTile | Literal["
     is_plain = problem.a.itemsize == problem.b.itemsize == 2 and not (problem.gate or problem.ragged)
     is_plain &= min(problem.m, problem.n) > 1  # The rules weigh a matrix times a vector themselves.
     is_aligned, is_short = _has_whole_lines(problem), problem.k <= _MOST_DEPTH
-    if target.arch != "sm_90" or not is_plain or (is_aligned and not (is_short and problem.epilogue)):
+    if target.arch != "sm_90" or not is_plain or (is_aligned and not is_short):
         return None
     cycles = _hopper_cycles(problem, target)
+    if is_aligned and not problem.epilogue:  # TMA loses only where its start is nearly all of the time.
+        return "xla" if problem.k <= _MOST_TINY_DEPTH and cycles < _MOST_TINY_CYCLES else None
     is_one_launch = not problem.epilogue and xla_rounds_once(math.prod(problem.batch), problem.m, problem.n, problem.k)
     if is_one_launch and xla_cycles(problem, target) < cycles:
         return "xla"

@@ -8,6 +8,7 @@ from tests.plan.problems import attention, backward, decide, gated, gemm
 EPILOGUE = {"bias": True, "activation": "gelu"}
 RIVALLED = {
     "tiny": (gemm(9, 42, 32), "xla"),
+    "tiny, in whole lines": (gemm(3, 1024, 64, "NT"), "xla"),
     "a copy of B would triple the bytes": (gemm(4, 30001, 700), "xla"),
     "tiny, with an epilogue": (gemm(21, 32, 18, **EPILOGUE), "triton"),
     "a short k, with an epilogue": (gemm(4000, 4000, 40, **EPILOGUE), "triton"),
@@ -30,14 +31,15 @@ def test_rows_that_tma_handles_badly_go_elsewhere_unless_a_kernel_is_asked_for(p
 @pytest.mark.parametrize(
     "problem",
     [
-        gemm(64, 64, 64),
+        gemm(64, 64, 128),
+        gemm(1024, 1024, 64),
         gemm(256, 256, 128, **EPILOGUE),
         gemm(4096, 50257, 768, "NT"),
         gemm(4000, 4001, 4003),
         gemm(24, 40, 8000),
         gated(gemm(21, 32, 18, activation="silu")),
     ],
-    ids=["whole lines", "few tiles", "odd results", "odd and large", "a long k", "a gate"],
+    ids=["whole lines", "one step of many tiles", "few tiles", "odd results", "odd and large", "a long k", "a gate"],
 )
 def test_other_products_stay(problem):
     assert decide(problem).implementation == "cuda"
