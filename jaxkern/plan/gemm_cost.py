@@ -15,7 +15,7 @@ from jaxkern.plan.arithmetic import ceil_div, round_up, slowest
 from jaxkern.plan.gemm_copies import for_hopper
 from jaxkern.plan.gemm_operands import Operand, fold_batch
 from jaxkern.plan.gemm_rewrites import Rewritten
-from jaxkern.plan.gemm_sm90 import MAX_STAGES, band_rows
+from jaxkern.plan.gemm_sm90 import MAX_STAGES, band_rows, reread_bytes
 from jaxkern.plan.gemm_tile import (
     CONSUMERS,
     GemmTile,
@@ -53,8 +53,8 @@ class Weights:
 
     # A step of the main loop, for each 128 bytes.
     shared_line: float = 0.9
-    l2_line: float = 2.85
-    multicast_line: float = 3.15
+    l2_line: float = 2.7
+    multicast_line: float = 3.0
     straddled_line: float = 2.3  # More, for a box's row that does not start on a cache line.
     split_sector_line: float = 1.2  # And more again, where rows do not start on sectors.
     clipped_line: float = 8.0  # What TMA takes for a row that ends within a sector.
@@ -86,7 +86,7 @@ class Weights:
     sum_start: float = 2400.0
     copy_start: float = 2200.0
     kilobyte_of_dram: float = 0.6
-    kilobyte_of_parts: float = 0.5
+    kilobyte_of_parts: float = 0.65
     # The card is held at a power limit, so idle SMs give the others part of their share as a faster clock.
     idle_refund: float = 0.2
     multicast_refund: float = 0.015  # So do the loads that a cluster saves, over several waves.
@@ -160,9 +160,12 @@ def clipped_lines(problem: GemmProblem, name: str, layout: Operand) -> float:
 
 def _repeated_shares(problem: GemmProblem, target: Target, tile: GemmTile) -> dict[str, float]:
     """Of a GPC's requests for each operand, those that another of its CTAs makes too."""
-    if tile.ctas > 1 or problem.ragged:
+    if tile.ctas > 1 or problem.ragged == "k":
         return {"a": 0, "b": 0}
     (rows, columns), band = raster(problem, tile), band_rows(problem, target, tile)
+    if problem.ragged:  # Each group is walked by itself.
+        rows = ceil_div(problem.m, problem.groups * tile.rows)
+        band = min(band, rows)
     distinct_a = band / _GPC_CTAS + 1 / columns
     distinct_b = max(1 / rows, min(1 / band + 1 / _GPC_CTAS, columns / _GPC_CTAS))
     return {"a": max(0, 1 - distinct_a), "b": 1 - distinct_b}
@@ -250,7 +253,8 @@ def estimate_cycles(problem: GemmProblem, target: Target, tile: GemmTile, weight
             store / 2 if row_padding(problem.out) or problem.has_fp8 else store
         )
 
-    cycles = slowest((waves - 1) * period + last, dram_cycles(problem, weights))
+    dram = dram_cycles(problem, weights) + weights.kilobyte_of_dram * reread_bytes(problem, target, tile) / 1024
+    cycles = slowest((waves - 1) * period + last, dram)
     if tile.parts > 1:
         cycles += weights.sum_start + weights.kilobyte_of_parts * parts_array(tile.parts, problem.out).bytes / 1024
     return cycles + weights.start + weights.cluster_start * (tile.ctas > 1)

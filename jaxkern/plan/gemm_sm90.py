@@ -37,7 +37,8 @@ _THREADS = (CONSUMERS + 1) * hopper.WARPGROUP_THREADS
 MIN_STAGES, MAX_STAGES = 3, 8
 _INBOX = hopper.Staging(CONSUMERS, 2, "preactivations")
 _MIN_COUNTED_DEPTH, _MIN_COUNTED_WAVES = 512, 24
-_SQUARE_ROWS, _MOST_WAVES_IN_STEP = 4, 12
+_SQUARE_ROWS = 4
+_L2_BOUND_TILE = (128, 128)
 
 
 @dataclass(frozen=True)
@@ -53,21 +54,39 @@ def _depth(problem: GemmProblem, tile: GemmTile) -> int:
     return problem.k // (problem.groups if problem.ragged == "k" else tile.parts)
 
 
+def _operand_bytes(problem: GemmProblem, tile: GemmTile) -> tuple[int, int]:
+    """Of A and of B, for one matrix of tiles."""
+    height = ceil_div(problem.m, problem.groups) if problem.ragged == "m" else problem.m
+    line = _depth(problem, tile) * problem.a.itemsize
+    return height * line, problem.n * problem.products * line
+
+
+def _b_beyond_l2(problem: GemmProblem, target: Target, tile: GemmTile) -> int:
+    """The bytes of B that each band after the first reads from DRAM again. In a single wave, all bands read at once."""
+    if cluster_tiles(problem, tile) * tile.ctas <= target.sm_count:
+        return 0
+    return max(0, _operand_bytes(problem, tile)[1] - target.l2_partition_bytes)
+
+
 def band_rows(problem: GemmProblem, target: Target, tile: GemmTile) -> int:
     """How many rows of tiles are walked together.
 
-    Neighbouring CTAs share a GPC, which fetches a line once for all that ask for it at the same time. So while they
-    keep in step, and DRAM does not care, a low band gives each GPC a square of tiles. Clusters go to the GPCs in turn.
+    Neighbouring CTAs share a GPC, which fetches a line once for all that ask for it at the same time, and a low band
+    gives each GPC a square of tiles. Only the tile that waits most for the L2 gains more by that than it loses by
+    reading B from DRAM again. Clusters go to the GPCs in turn.
     """
-    height = ceil_div(problem.m, problem.groups) if problem.ragged == "m" else problem.m
-    a_bytes, b_bytes = (
-        size * _depth(problem, tile) * problem.a.itemsize for size in (height, problem.n * problem.products)
-    )
-    rows, waves = ceil_div(problem.m, tile.rows), ceil_div(cluster_tiles(problem, tile), target.sm_count)
-    can_reread_b = waves == 1 or (waves <= _MOST_WAVES_IN_STEP and b_bytes <= target.l2_partition_bytes)
-    if tile.ctas == 1 and not problem.ragged and rows >= 2 * _SQUARE_ROWS and can_reread_b:
+    rows = ceil_div(problem.m, tile.rows)
+    is_worth_it = (tile.rows, tile.columns) == _L2_BOUND_TILE or not _b_beyond_l2(problem, target, tile)
+    if tile.ctas == 1 and not problem.ragged and rows >= 2 * _SQUARE_ROWS and is_worth_it:
         return _SQUARE_ROWS
-    return raster_band(rows, a_bytes, b_bytes, target.l2_partition_bytes)
+    return raster_band(rows, *_operand_bytes(problem, tile), target.l2_partition_bytes)
+
+
+def reread_bytes(problem: GemmProblem, target: Target, tile: GemmTile) -> int:
+    """What the bands of a dense product add to the bytes that leave DRAM."""
+    bands = ceil_div(ceil_div(problem.m, tile.rows), band_rows(problem, target, tile))
+    matrices = 0 if problem.ragged else math.prod(problem.batch) * tile.parts
+    return matrices * (bands - 1) * _b_beyond_l2(problem, target, tile)
 
 
 def default_schedule(problem: GemmProblem, target: Target, tile: GemmTile) -> GemmSchedule:

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxkern.plan.arithmetic import ceil_div
-from jaxkern.plan.gemm_sm90 import default_schedule
+from jaxkern.plan.gemm_sm90 import default_schedule, reread_bytes
 from jaxkern.plan.gemm_tile import GemmTile
 from jaxkern.plan.order import balanced_table, even_grid, raster_band
 from tests.plan.problems import H100, H100_PCIE, H200, chosen_plan, constants, gemm
@@ -34,20 +34,29 @@ def test_a_wide_projection_takes_one_band_and_its_transpose_does_not(target):
     assert tall.Raster.band * tall.cluster_rows == 16
 
 
+WIDE, SQUARE = GemmTile(128, 256), GemmTile(128, 128, pingpong=True)
+
+
 @pytest.mark.parametrize(
-    ("problem", "cluster", "band"),
+    ("problem", "tile", "band"),
     [
-        pytest.param(gemm(2048, 1024, 4864), (1, 1), 4, id="one wave"),
-        pytest.param(gemm(2048, 1024, 65536), (1, 1), 4, id="one wave, which reads any B once"),
-        pytest.param(gemm(4096, 4096, 1024), (1, 1), 4, id="a few waves over a B that stays in the L2"),
-        pytest.param(gemm(4096, 4096, 8192), (1, 1), 16, id="a few waves over a B that does not"),
-        pytest.param(gemm(16384, 4096, 1024), (1, 1), 16, id="so many waves that CTAs drift apart"),
-        pytest.param(gemm(2048, 1024, 4864), (2, 1), 16, id="clusters, which go to the GPCs in turn"),
-        pytest.param(gemm(768, 1024, 4864), (1, 1), 6, id="too few rows for two bands"),
+        pytest.param(gemm(2048, 1024, 65536), WIDE, 4, id="one wave, which reads any B once"),
+        pytest.param(gemm(16384, 4096, 1024), WIDE, 4, id="many waves over a B that stays in the L2"),
+        pytest.param(gemm(4096, 4096, 8192), WIDE, 16, id="many waves over a B that does not"),
+        pytest.param(gemm(4096, 4096, 8192), SQUARE, 4, id="the same, on the tile that the L2 binds"),
+        pytest.param(gemm(2048, 1024, 4864), GemmTile(128, 128, cluster=(2, 1)), 16, id="clusters"),
+        pytest.param(gemm(768, 1024, 4864), SQUARE, 6, id="too few rows for two bands"),
     ],
 )
-def test_ctas_that_keep_in_step_get_a_square_of_tiles(problem, cluster, band):
-    assert default_schedule(problem, H100, GemmTile(128, 128, cluster=cluster)).band == band
+def test_a_gpc_gets_a_square_of_tiles_unless_dram_would_pay_for_it(problem, tile, band):
+    assert default_schedule(problem, H100, tile).band == band
+
+
+def test_each_further_band_reads_again_what_the_l2_could_not_keep_of_b():
+    beyond = 2 * 4096 * 8192 - H100.l2_partition_bytes
+    assert reread_bytes(gemm(4096, 4096, 8192), H100, WIDE) == beyond
+    assert reread_bytes(gemm(4096, 4096, 8192), H100, SQUARE) == 7 * beyond
+    assert reread_bytes(gemm(4096, 4096, 1024), H100, SQUARE) == 0
 
 
 @examples(100)
