@@ -49,6 +49,7 @@ HEADLINES = (
     Headline("fp8 layer with its gradients", "jaxkern in bf16", "fp8-training"),
     # Training runs at the power cap.
     Headline("Training step, GPT-2 small", "Flax with cuDNN", "steps", "GPT-2 small, B=16 T=1024", "sustained"),
+    Headline("Training step, Llama-style 1B", "Flax with cuDNN", "steps", "Llama-style 1B, B=2 T=4096", "sustained"),
 )
 
 _SECTION = re.compile(r"(?P<begin><!-- begin (?P<name>\S+) -->\n).*?(?P<end><!-- end (?P=name) -->)", re.DOTALL)

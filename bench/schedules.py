@@ -1,4 +1,4 @@
-"""The two rules that schedule a product's tiles, each on against off, on the tile that dispatch picks.
+"""The rules that schedule a product's tiles, each on against off, on the tile that dispatch picks.
 
 Both sides are built as plans and run directly. Contenders are traced side by side in threads, so patching the planner
 for one would change the other too.
@@ -68,6 +68,16 @@ RASTER = Rule(
         Gemm(4096, 14336, 2048, "NN"),
         Gemm(4096, 32000, 2048, "NT"),
         Gemm(8192, 16384, 1024, "NN"),
+    ),
+)
+
+SQUARE = Rule(
+    _usual_bands,
+    (
+        Gemm(1024, 1024, 1024, "NN"),
+        Gemm(2048, 896, 4864, "NT"),
+        Gemm(2304, 512, 3968, "TN"),
+        Gemm(8192, 2048, 2048, "NN"),
     ),
 )
 

@@ -154,6 +154,7 @@ SUITES = {
     "gemm-random": Suite("seeded products against XLA", lambda: random_shapes.rows(random_shapes.gemm_case)),
     "attention-random": Suite("seeded attention against XLA", lambda: random_shapes.rows(random_shapes.attention_case)),
     "raster": rule_comparison("one band over all rows of tiles, on against off", schedules.RASTER),
+    "square": rule_comparison("a square of tiles for each GPC, on against off", schedules.SQUARE),
     "grid": rule_comparison("the fewest CTAs that add no wave, on against off", schedules.GRID),
     "blackwell": blackwell_comparison("dense products against XLA and cuBLAS", map(blackwell.dense_case, gemm.DENSE)),
     "blackwell-ring": blackwell_comparison("each depth of the tile ring", map(blackwell.depth_case, blackwell.SQUARES)),

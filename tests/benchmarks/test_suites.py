@@ -268,6 +268,15 @@ def test_the_raster_suite_changes_only_the_band_of_what_dispatch_picks(shape):
     assert schedule_of(plans["off"]) == (tile, 16, ctas)
 
 
+@pytest.mark.parametrize("shape", schedules.SQUARE.shapes, ids=name_of)
+def test_the_square_suite_changes_only_the_band_of_what_dispatch_picks(shape):
+    plans = schedules.SQUARE.plans(shape, H100)
+    assert plans["on"] == dispatched_plan(shape)
+    tile, band, ctas = schedule_of(plans["on"])
+    assert band == 4
+    assert schedule_of(plans["off"]) == (tile, 16, ctas)
+
+
 @pytest.mark.parametrize("shape", schedules.GRID.shapes, ids=name_of)
 def test_the_grid_suite_changes_only_the_ctas_of_what_dispatch_picks(shape):
     plans = schedules.GRID.plans(shape, H100)
@@ -277,14 +286,14 @@ def test_the_grid_suite_changes_only_the_ctas_of_what_dispatch_picks(shape):
     assert schedule_of(plans["off"]) == (tile, band, H100.sm_count)
 
 
-@pytest.mark.parametrize("rule", [schedules.RASTER, schedules.GRID], ids=["raster", "grid"])
+@pytest.mark.parametrize("rule", [schedules.RASTER, schedules.SQUARE, schedules.GRID], ids=["raster", "square", "grid"])
 def test_a_rule_is_never_timed_against_itself(rule):
     with pytest.raises(ValueError, match="changes nothing for 256 x 256 x 256 NN on h100"):
         rule.plans(Gemm(256, 256, 256, "NN"), H100)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("rule", [schedules.RASTER, schedules.GRID], ids=["raster", "grid"])
+@pytest.mark.parametrize("rule", [schedules.RASTER, schedules.SQUARE, schedules.GRID], ids=["raster", "square", "grid"])
 @pytest.mark.costly(1)
 def test_the_sides_of_a_rule_lower_to_different_launches(rule):
     case = next(rule.cases())
