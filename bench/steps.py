@@ -25,7 +25,7 @@ from examples.backends import Backend, jaxkern_backend
 from examples.training import Batch, State, Trainer, parameter_kind
 
 OURS = jaxkern_backend("cuda")
-LEARNING_RATE = 3e-5  # At 1e-4, with no warm-up, the stock curve does not even follow itself from run to run.
+LEARNING_RATE = 3e-5  # At 1e-4, the stock Llama-style curve does not follow even itself from run to run.
 STEPS = 50
 
 

@@ -58,8 +58,8 @@ class Weights:
     straddled_line: float = 2.3  # More, for a box's row that does not start on a cache line.
     split_sector_line: float = 1.2  # And more again, where rows do not start on sectors.
     clipped_line: float = 8.0  # What TMA takes for a row that ends within a sector.
-    # The share of a GPC's repeated requests for whole lines that it merges, at first. Its CTAs then drift apart, and
-    # after `drift_steps` have lost half of the `drift` that they will lose.
+    # The share of a GPC's repeated requests for whole lines that it merges, at first. As its CTAs drift apart, that
+    # falls by a fraction which tends to `drift`, and is half of it after `drift_steps`.
     merged_of_a: float = 0.62
     merged_of_b: float = 0.95
     drift: float = 0.55
@@ -89,7 +89,7 @@ class Weights:
     kilobyte_of_parts: float = 0.65
     # The card is held at a power limit, so idle SMs give the others part of their share as a faster clock.
     idle_refund: float = 0.2
-    multicast_refund: float = 0.015  # So do the loads that a cluster saves, over several waves.
+    multicast_refund: float = 0.015  # The loads that a cluster saves also raise the clock, over several waves.
 
 
 WEIGHTS = Weights()
@@ -166,6 +166,8 @@ def _repeated_shares(problem: GemmProblem, target: Target, tile: GemmTile) -> di
     if problem.ragged:  # Each group is walked by itself.
         rows = ceil_div(problem.m, problem.groups * tile.rows)
         band = min(band, rows)
+    # A GPC's tiles run down a band's columns: they meet `band` panels of A, and a new one of B in each column. The
+    # second term of each sum is for the edges at which the run starts and ends.
     distinct_a = band / _GPC_CTAS + 1 / columns
     distinct_b = max(1 / rows, min(1 / band + 1 / _GPC_CTAS, columns / _GPC_CTAS))
     return {"a": max(0, 1 - distinct_a), "b": 1 - distinct_b}

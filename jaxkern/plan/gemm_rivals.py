@@ -142,7 +142,8 @@ def faster_rival(problem: GemmProblem, target: Target) -> TritonTile | Literal["
         return None
     cycles = _hopper_cycles(problem, target)
     if is_aligned and not problem.epilogue:  # TMA loses only where its start is nearly all of the time.
-        return "xla" if problem.k <= _MOST_TINY_DEPTH and cycles < _MOST_TINY_CYCLES else None
+        is_tiny = problem.k <= _MOST_TINY_DEPTH and cycles < _MOST_TINY_CYCLES
+        return "xla" if is_tiny and problem.out.dtype in (problem.a.dtype, "float32") else None
     is_one_launch = not problem.epilogue and xla_rounds_once(math.prod(problem.batch), problem.m, problem.n, problem.k)
     if is_one_launch and xla_cycles(problem, target) < cycles:
         return "xla"

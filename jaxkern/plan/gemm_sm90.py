@@ -38,7 +38,7 @@ MIN_STAGES, MAX_STAGES = 3, 8
 _INBOX = hopper.Staging(CONSUMERS, 2, "preactivations")
 _MIN_COUNTED_DEPTH, _MIN_COUNTED_WAVES = 512, 24
 _SQUARE_ROWS = 4
-_L2_BOUND_TILE = (128, 128)
+_L2_BOUND_TILE = GemmTile(128, 128, pingpong=True)
 
 
 @dataclass(frozen=True)
@@ -76,8 +76,9 @@ def band_rows(problem: GemmProblem, target: Target, tile: GemmTile) -> int:
     reading B from DRAM again. Clusters go to the GPCs in turn.
     """
     rows = ceil_div(problem.m, tile.rows)
-    is_worth_it = (tile.rows, tile.columns) == _L2_BOUND_TILE or not _b_beyond_l2(problem, target, tile)
-    if tile.ctas == 1 and not problem.ragged and rows >= 2 * _SQUARE_ROWS and is_worth_it:
+    waits_for_l2 = tile == _L2_BOUND_TILE and not problem.has_fp8
+    dram_allows = waits_for_l2 or not _b_beyond_l2(problem, target, tile)
+    if tile.ctas == 1 and not problem.ragged and rows >= 2 * _SQUARE_ROWS and dram_allows:
         return _SQUARE_ROWS
     return raster_band(rows, *_operand_bytes(problem, tile), target.l2_partition_bytes)
 

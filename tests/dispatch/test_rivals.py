@@ -33,13 +33,23 @@ def test_rows_that_tma_handles_badly_go_elsewhere_unless_a_kernel_is_asked_for(p
     [
         gemm(64, 64, 128),
         gemm(1024, 1024, 64),
+        gemm(3, 1024, 64, "NT", out="float16"),
         gemm(256, 256, 128, **EPILOGUE),
         gemm(4096, 50257, 768, "NT"),
         gemm(4000, 4001, 4003),
         gemm(24, 40, 8000),
         gated(gemm(21, 32, 18, activation="silu")),
     ],
-    ids=["whole lines", "one step of many tiles", "few tiles", "odd results", "odd and large", "a long k", "a gate"],
+    ids=[
+        "whole lines",
+        "one step of many tiles",
+        "tiny, to another type",
+        "few tiles",
+        "odd results",
+        "odd and large",
+        "a long k",
+        "a gate",
+    ],
 )
 def test_other_products_stay(problem):
     assert decide(problem).implementation == "cuda"
