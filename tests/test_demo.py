@@ -40,7 +40,8 @@ def test_on_a_gpu_it_runs_the_kernels_and_times_them_beside_the_peers(tmp_path, 
     done = run_demo(tmp_path, monkeypatch)
     assert done.returncode == 0, done.stderr
     assert re.search(r"Running [1-9] kernels", done.stdout)
-    assert re.findall(r"  (\w.*?) +[\d.]+ ms", done.stdout) == ["jaxkern", "XLA with cuDNN attention", "XLA alone"]
+    timed = re.findall(r"  (\w.*?) +[\d.]+ ms", done.stdout)
+    assert timed == ["jaxkern", "XLA with cuDNN attention", "XLA alone"], done.stdout
 
 
 @pytest.mark.usefixtures("small_block")
