@@ -25,7 +25,7 @@ NOMINAL_BANDWIDTHS = {"NVIDIA H100 80GB HBM3": 3.35, "NVIDIA H200": 4.8}
 class Headline(NamedTuple):
     """A figure of the README: the geometric mean of a suite's ratios, or with `case` that one row's ratio.
 
-    Where several rows have the name `case`, the peer is the best of theirs, which is the one with the lowest ratio.
+    Where several rows have the name `case`, the one that counts is that with the fastest peer.
     """
 
     name: str
@@ -108,7 +108,8 @@ def headline_ratios(headline: Headline, runs: Mapping[str, Run]) -> list[float]:
     named = [row for row in rows if row["name"].partition(", against ")[0] == headline.case]  # As failures are named.
     if not named or any("failure" in row for row in named):
         return []
-    return [min(ratio(dict(measurements(row))[headline.kind]) for row in named)]
+    races = (dict(measurements(row))[headline.kind] for row in named)
+    return [ratio(min(races, key=lambda times: min(list(times.values())[1:])))]
 
 
 def tables(rows: Sequence[Row], card: str, *, pairwise: bool = False) -> list[str]:

@@ -132,6 +132,8 @@ def test_a_headline_of_one_case_takes_its_best_peer_and_needs_them_all():
     assert report.headline_ratios(headline, {"steps": run_of(*rows)}) == [1.2]
     at_the_cap = run_of(*(row | {"sustained_us": {"ours": 10, "peer": 11}} for row in rows))
     assert report.headline_ratios(headline._replace(kind="sustained"), {"steps": at_the_cap}) == [1.1]
+    rows.append({"name": "step", "busy_us": {"jaxkern": 40, "a slow peer, beside a stall of ours": 44}})
+    assert report.headline_ratios(headline, {"steps": run_of(*rows)}) == [1.2]
     rows.append({"name": "step, against d", "failure": "no"})
     assert report.headline_ratios(headline, {"steps": run_of(*rows)}) == []
 
