@@ -5,9 +5,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from bench.results import Row
 
 
+def best_peer_time(times: Mapping[str, float]) -> float:
+    _, *peers = times.values()
+    return min(peers)
+
+
 def ratio(times: Mapping[str, float]) -> float:
-    subject, *peers = times.values()
-    return min(peers) / subject
+    return best_peer_time(times) / next(iter(times.values()))
 
 
 def measurements(row: Row) -> Iterator[tuple[str, Mapping[str, float]]]:

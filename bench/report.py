@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from bench.chart import headline_chart, ratio_chart
-from bench.ratios import measurements, ratio, ratios
+from bench.ratios import best_peer_time, measurements, ratio, ratios
 from bench.results import Row, Run
 from bench.suites import SUITES
 
@@ -109,7 +109,7 @@ def headline_ratios(headline: Headline, runs: Mapping[str, Run]) -> list[float]:
     if not named or any("failure" in row for row in named):
         return []
     races = (dict(measurements(row))[headline.kind] for row in named)
-    return [ratio(min(races, key=lambda times: min(list(times.values())[1:])))]
+    return [ratio(min(races, key=best_peer_time))]
 
 
 def tables(rows: Sequence[Row], card: str, *, pairwise: bool = False) -> list[str]:
