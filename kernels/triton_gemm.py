@@ -4,7 +4,7 @@
 import triton
 import triton.language as tl
 
-from jaxkern.kernels.triton_common import broadcast_index, load_tile, store_tile
+from jaxkern.kernels.triton_common import broadcast_index, load_tile, round_to_tf32, store_tile
 from jaxkern.kernels.triton_epilogue import finish
 from jaxkern.kernels.triton_fp8 import load_scales, widen
 from jaxkern.kernels.triton_groups import count_blocks, read_span
@@ -29,6 +29,8 @@ def _load(factor, matrix, row, column, end, layout: tl.constexpr, plan: tl.const
         tile = load_tile(factor.tiles, (own, row, column), end=end)
     if layout.widened:
         tile = widen(tile, plan.Element)
+    if layout.rounded:
+        tile = round_to_tf32(tile)
     return tile
 
 
@@ -133,7 +135,9 @@ def sum_parts(parts, epilogue, plan: tl.constexpr):
 
 
 @triton.jit
-def transpose(source, copy, plan: tl.constexpr):
+def round_operand(source, copy, plan: tl.constexpr):
+    """Copies a float32 operand as tf32, with k as its last axis."""
     batch, row, column = _locate(tl.program_id(0), plan.Raster)
     row, column = row * plan.size, column * plan.size
-    store_tile(copy, (batch, row, column), load_tile(source, (batch, column, row), transposed=True))
+    at = (batch, column, row) if plan.transposes else (batch, row, column)
+    store_tile(copy, (batch, row, column), round_to_tf32(load_tile(source, at, transposed=plan.transposes)))

@@ -60,6 +60,7 @@ class TritonTile:
 class _Factor(NamedTuple):
     matrices: Buffer
     transposed: bool
+    is_rounded: bool
     scales: Buffer | None
 
 
@@ -87,14 +88,16 @@ def multiplies_from_shared_memory(problem: GemmProblem, target: Target, rows: in
 
 
 def copied_operands(problem: GemmProblem, target: Target, tile: TritonTile) -> tuple[bool, bool]:
-    """Whether A and B are first transposed by a copy.
+    """Whether A and B are first copied, rounded to tf32 and with k last.
 
     Products from shared memory read tf32 only with k contiguous. If Triton transposes each step, they take three times
-    as long.
+    as long. B has to be in shared memory, and rounding it there in each step would make each product wait for the last.
+    A may be rounded in registers, but only for the one product of a plain loop: the assembler serialises those of a
+    flattened loop, and a gate's second product would still be reading the registers that the next step needs.
     """
     may_copy = multiplies_from_shared_memory(problem, target, tile.rows) and problem.ragged != "k"
     copies_a, copies_b = (may_copy and array.itemsize == 4 for array in (problem.a, problem.b))
-    return copies_a and problem.transpose_a, copies_b and not problem.transpose_b
+    return copies_a and (problem.transpose_a or tile.persistent or problem.gate is not None), copies_b
 
 
 def restaged_bytes(problem: GemmProblem, target: Target, tile: TritonTile) -> int:
@@ -146,10 +149,11 @@ def plan_gemm(original: GemmProblem, target: Target, tile: TritonTile) -> Plan:
         buffer, scales = as_loaded(operands[name], target), operands.get(f"{name}_scales")
         transposed, copied = (problem.transpose_a, copies_a) if name == "a" else (problem.transpose_b, copies_b)
         padding = 0 if tile.as_stored else row_padding(buffer.array)
-        matrices = _transposed_copy(builder, buffer, target) if copied else _padded(builder, buffer, padding)
-        factors[name] = _Factor(matrices, transposed != copied, scales and as_loaded(scales, target))
+        transposes = copied and transposed == (name == "a")
+        matrices = _rounded_copy(builder, buffer, target, transposes) if copied else _padded(builder, buffer, padding)
+        factors[name] = _Factor(matrices, transposed != transposes, copied, scales and as_loaded(scales, target))
         if copied:
-            summary += f", {name} transposed by a copy"
+            summary += f", {name} {'transposed' if transposes else 'rounded'} by a copy"
         elif padding:
             summary += f", rows of {name} padded by a copy"
 
@@ -171,18 +175,20 @@ def _padded(builder: PlanBuilder, operand: Buffer, padding: int) -> Buffer:
     return operand.viewed_as((batch, rows, columns + padding))
 
 
-def _transposed_copy(builder: PlanBuilder, operand: Buffer, target: Target) -> Buffer:
+def _rounded_copy(builder: PlanBuilder, operand: Buffer, target: Target, transposes: bool) -> Buffer:
     """Its rows are padded with zeros too."""
     source = _as_matrices(operand)
-    batch, columns, rows = source.array.shape
+    batch, rows, columns = source.array.shape
+    if transposes:
+        rows, columns = columns, rows
     columns += row_padding(replace(source.array, shape=(columns,)))
     copy = builder.scratch(replace(source.array, shape=(batch, rows, columns)))
     box, down, across = (1, _COPY_SIZE, _COPY_SIZE), ceil_div(rows, _COPY_SIZE), ceil_div(columns, _COPY_SIZE)
     launch = triton_launch(
-        f"jaxkern_transpose_triton_{rows}x{columns}",
-        "triton_gemm.transpose",
+        f"jaxkern_{'transpose' if transposes else 'round'}_triton_{rows}x{columns}",
+        "triton_gemm.round_operand",
         target,
-        Constants.of(size=_COPY_SIZE, Raster=Constants.of(rows=down, columns=across, band=1)),
+        Constants.of(size=_COPY_SIZE, transposes=transposes, Raster=Constants.of(rows=down, columns=across, band=1)),
         arguments={"source": tiles_of(source, box, target, tma=False), "copy": tiles_of(copy, box, target, tma=False)},
         grid=(batch * down * across, 1, 1),
         warps=_COPY_WARPS,
@@ -213,6 +219,7 @@ def _describe_factor(
     constants = Constants.of(
         transposed=factor.transposed,
         widened=array.dtype in FP8_TYPES and not multiplies_fp8(problem, target),
+        rounded=array.dtype == "float32" and not (problem.full_precision or factor.is_rounded),
         batch=_matrix_terms(problem, array),
         Scales=scales,
     )

@@ -27,7 +27,7 @@ _ADDRESS = np.dtype(np.uint64)
 _BUFFER_SHIFT = 48  # An address holds its buffer's number, so a stray one never lands in a neighbour.
 _TMA_ALIGNMENT = 16
 _TF32_BITS = np.uint32(0xFFFFE000)
-_INSTRUCTIONS = {"tanh.approx.f32": np.tanh, "ex2.approx.ftz.f32": np.exp2, "rcp.approx.ftz.f32": np.reciprocal}
+_HALF_TF32_ULP = np.uint32(0x1000)
 _ATOMICS = {
     **dict.fromkeys(("ADD", "FADD"), np.add),
     **dict.fromkeys(("MAX", "UMAX"), np.maximum),
@@ -35,6 +35,20 @@ _ATOMICS = {
     "AND": np.bitwise_and,
     "OR": np.bitwise_or,
     "XOR": np.bitwise_xor,
+}
+
+
+def _round_to_tf32(x: Values) -> Values:
+    """Ties go away from zero."""
+    rounded = ((x.view(np.uint32) + _HALF_TF32_ULP) & _TF32_BITS).view(np.float32)
+    return np.where(np.isfinite(x), rounded, x)
+
+
+_INSTRUCTIONS = {
+    "tanh.approx.f32": np.tanh,
+    "ex2.approx.ftz.f32": np.exp2,
+    "rcp.approx.ftz.f32": np.reciprocal,
+    "cvt.rna.tf32.f32": _round_to_tf32,
 }
 
 

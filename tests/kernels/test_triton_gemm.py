@@ -12,10 +12,11 @@ from jaxkern.compile.compiler import compile_kernel, compile_launch
 from jaxkern.plan.gemm_triton import TritonTile, plan_gemm
 from jaxkern.plan.target import NAMED_TARGETS
 from tests import oracle
-from tests.checks import check_gemm, count_launches, each_layout, jitted, lower_for_cuda, spec
+from tests.checks import check_gemm, count_launches, each_layout, int32, jitted, lower_for_cuda, spec
 from tests.kernels.conftest import TRITON_PRODUCTS, assert_parameters_match, compile_within_resources
-from tests.kernels.products import assert_plan_is_right
-from tests.plan.problems import array, decide, gemm
+from tests.kernels.forcing import run
+from tests.kernels.products import assert_plan_is_right, float64_results, random_operands
+from tests.plan.problems import array, decide, gated, gemm, grouped
 
 on_triton = pytest.mark.parametrize("implementation", [pytest.param("triton", marks=pytest.mark.triton)], indirect=True)
 
@@ -102,12 +103,57 @@ def test_float32_is_exact_at_the_highest_precision(implementation, layout):
     check_gemm(implementation, a, b, bias=b.ravel()[:75], activation="gelu", precision="highest", **layout)
 
 
+def nearest_tf32(x):
+    """11 significant bits, with ties away from zero."""
+    fraction, exponent = np.frexp(oracle.widen(x))
+    return np.ldexp(np.trunc(fraction * 2**11 + np.copysign(0.5, x)), exponent - 11).astype(np.float32)
+
+
 @on_triton
 @each_layout
 def test_float32_is_tf32_by_default(implementation, layout):
     a, b = oracle.gemm_operands(200, 136, 70, np.float32, batches=((2,), (2,)), **layout)
-    cut = [(x.view(np.uint32) & np.uint32(0xFFFF_E000)).view(np.float32) for x in (a, b)]
-    oracle.assert_gemm_close(jitted(jaxkern.gemm, a, b, implementation=implementation, **layout), *cut, **layout)
+    result = jitted(jaxkern.gemm, a, b, implementation=implementation, **layout)
+    oracle.assert_gemm_close(result, nearest_tf32(a), nearest_tf32(b), **layout)
+
+
+@on_triton
+def test_rounding_to_tf32_keeps_infinities_and_nan(implementation):
+    a = np.ones((16, 32), np.float32)
+    a[:4, 0] = np.array([0x7F80_0000, 0xFF80_0000, 0x7FFF_FFFF, 0xFFFF_FFFF], np.uint32).view(np.float32)
+    b = np.ones((32, 16), np.float32)
+    result = jitted(jaxkern.gemm, a, b, implementation=implementation)
+    np.testing.assert_array_equal(result[:5, 0], [np.inf, -np.inf, np.nan, np.nan, 32])
+
+
+def float32(*sizes):
+    return gemm(*sizes, dtype="float32")
+
+
+WARPGROUP = TritonTile(64, 64, 32, 4, 3)
+TF32_PATHS = {
+    "a in registers, b transposed": ("h100", float32(128, 64, 96), WARPGROUP),
+    "a transposed, b copied": ("h100", float32(128, 64, 96, "TT"), WARPGROUP),
+    "both copied, persistent": ("h100", float32(256, 64, 96, "NT"), replace(WARPGROUP, persistent=True)),
+    "both in registers": ("a100", float32(64, 64, 96), WARPGROUP),
+    "gated groups": ("h100", gated(grouped(gemm(128, 64, 96, dtype="float32", activation="relu"), 2)), WARPGROUP),
+    "groups along k": ("h100", grouped(float32(64, 64, 192, "TN"), 2, "k"), WARPGROUP),
+}
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize(("name", "problem", "tile"), TF32_PATHS.values(), ids=TF32_PATHS)
+def test_tf32_products_have_no_bias_and_the_error_of_rounding_to_nearest(name, problem, tile):
+    """With positive operands the errors of truncation add up, to -7e-4 of each sum."""
+    factors = {key: np.abs(x) for key, x in random_operands(problem).items()}
+    groups = {"group_sizes": int32(50, 78)} if problem.ragged else {}
+    plan = plan_gemm(problem, replace(NAMED_TARGETS[name], sm_count=3), tile)
+    (result,) = run(plan, *map((factors | groups).get, problem.operands))
+    [(exact, _)] = float64_results(problem, factors | groups)
+    [(as_in_xla, _)] = float64_results(problem, {key: nearest_tf32(x) for key, x in factors.items()} | groups)
+    error = oracle.widen(result) - exact
+    assert abs(error.sum() / exact.sum()) < 3e-5
+    assert np.linalg.norm(error) < 1.2 * np.linalg.norm(as_in_xla - exact)
 
 
 @on_triton

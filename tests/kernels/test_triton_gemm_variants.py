@@ -18,7 +18,7 @@ from tests.kernels.products import assert_matches_float64, assert_plan_is_right,
 from tests.plan.problems import array, decide, gated, gemm, grouped, scaled, with_fp8_weight
 
 E4M3, E5M2, E8M0 = "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu"
-TF32_ERROR = 2.0**-9
+TF32_ERROR = 2.0**-10
 SWIGLU = {"activation": "silu", "return_preactivation": True}
 SMALL, SHORT = TritonTile(64, 64, 64, 4, 3), TritonTile(16, 64, 64, 4, 3)
 DEEP, SHALLOW = replace(SMALL, depth=128), replace(SMALL, depth=32)
