@@ -91,7 +91,8 @@ def _reference(
 
 
 def _summed_type(dtype: Any, out_dtype: Any) -> Any:
-    return accumulator_type(dtype, out_dtype) if jnp.issubdtype(dtype, jnp.inexact) else out_dtype
+    is_exact = not any(jnp.issubdtype(each, jnp.inexact) for each in (dtype, out_dtype))
+    return out_dtype if is_exact else accumulator_type(dtype, out_dtype)
 
 
 def _problem(*, a: Array, b: Array, subscripts: Subscripts, out_dtype: Any, precision: Any) -> GemmProblem:

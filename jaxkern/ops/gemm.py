@@ -85,7 +85,7 @@ def gemm(
         _gemm if is_gated or policy.follows_gate else _inlined_gemm,
         shape=shape,
         blocks=factors.blocks,
-        dtype=factors.product_dtype,
+        dtype=factors.multiplied_as(out_dtype),
         transpose_a=transpose_a,
         transpose_b=transpose_b,
         activation=fused,

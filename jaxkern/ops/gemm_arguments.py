@@ -34,6 +34,14 @@ class Factors(NamedTuple):
     product_dtype: np.dtype[Any]
     had_fp8: bool
 
+    def multiplied_as(self, out_dtype: np.dtype[Any]) -> np.dtype[Any]:
+        """`product_dtype`, unless it would round an operand that a wider result could keep, as bf16 does an int32."""
+        dtypes = (self.operands[name].dtype for name in self.operands.keys() & {"a", "b", "gate"})
+        if self.had_fp8 or all(np.can_cast(dtype, self.product_dtype) for dtype in dtypes):
+            return self.product_dtype
+        with jax.numpy_dtype_promotion("standard"):
+            return jnp.promote_types(self.product_dtype, out_dtype)
+
 
 class _Operand(NamedTuple):
     values: jax.Array

@@ -71,13 +71,12 @@ def matmul(a: jax.Array, b: jax.Array, wide: Any, precision: Any, out_dtype: Any
     """Sums in the type `wide`. An fp8 operand takes the type of the other, or else bf16, and loses nothing by it."""
     dtypes = {x.dtype for x in (a, b) if not is_narrow_float(x.dtype)} or {jnp.dtype(jnp.bfloat16)}
     dtype = accumulator_type(*dtypes) if len(dtypes) > 1 else dtypes.pop()
-    summed = dtype if dtype == jnp.bool_ else wide  # A product of booleans is logical, not a count.
-    if not jnp.issubdtype(dtype, jnp.floating) or not jnp.issubdtype(summed, jnp.floating):
-        dtype = summed
+    if not jnp.issubdtype(dtype, jnp.floating) or not jnp.issubdtype(wide, jnp.floating):
+        dtype = wide
     multiply = functools.partial(jnp.matmul, precision=precision)
     batch = math.prod(b.shape[:-2])
     sizes = batch, a.shape[-2] if batch > 1 else math.prod(a.shape[:-1]), b.shape[-1], a.shape[-1]
-    return summed_in(summed, multiply, a.astype(dtype), b.astype(dtype), out_dtype, sizes)
+    return summed_in(wide, multiply, a.astype(dtype), b.astype(dtype), out_dtype, sizes)
 
 
 def type_before_epilogue(keywords: Mapping[str, Any], wide: Any) -> Any:

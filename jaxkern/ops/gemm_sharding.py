@@ -101,9 +101,8 @@ def _own_groups(shard: Shard, keywords: Keywords) -> Keywords:
 
 
 def _bare_products(keywords: Keywords) -> list[Keywords]:
-    """They are not rounded before the sum. A product of booleans stays logical."""
-    dtype = keywords["a"].dtype
-    out_dtype = dtype if dtype == jnp.bool_ else accumulator_type(dtype, keywords["b"].dtype, keywords["out_dtype"])
+    """They are not rounded before the sum."""
+    out_dtype = accumulator_type(keywords["a"].dtype, keywords["b"].dtype, keywords["out_dtype"])
     return [ungated(keywords, name) | {"out_dtype": out_dtype} for name in ("b", "gate") if name in keywords]
 
 

@@ -136,10 +136,11 @@ def test_a_vector_leaves_the_other_axis_sharded(launches, mesh, shapes, specs):
 
 
 @only_explicit
-def test_a_product_of_booleans_stays_logical(mesh):
+@pytest.mark.parametrize("dtype", [np.bool_, np.int32])
+def test_a_product_of_booleans_is_logical_or_a_count_as_its_type_says(mesh, dtype):
     a, b = normal((4, 16)) > 0, normal((16, 4), seed=1) > 0.8
-    result = jaxkern.gemm(*place(mesh, (a, b), (P(None, "y"), P("y"))), out_dtype=jnp.int32)
-    np.testing.assert_array_equal(result, (a @ b).astype(np.int32), strict=True)
+    result = jaxkern.gemm(*place(mesh, (a, b), (P(None, "y"), P("y"))), out_dtype=dtype)
+    np.testing.assert_array_equal(result, a.astype(dtype) @ b.astype(dtype), strict=True)
 
 
 @pytest.mark.parametrize(
