@@ -31,6 +31,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "triton: runs Triton kernels, on the GPU or else in the interpreter")
     config.addinivalue_line("markers", "costly(n): without a GPU, only n of its cases run unless --thorough is given")
     config.addinivalue_line("markers", "large: runs in Triton's interpreter only with --triton=all")
+    config.addinivalue_line("markers", "every_triton_case: on a GPU, all of its Triton cases run, and not a sample")
 
     # xdist's workers inherit this environment. They share one card and the kernel cache.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

@@ -49,7 +49,7 @@ def select(config, items):
     for item in filter(_is_case, items):
         if item.get_closest_marker("large") and is_interpreted():
             dropped.add(item)
-        else:
+        elif is_interpreted() or not item.get_closest_marker("every_triton_case"):
             by_test.setdefault(item.nodeid.partition("[")[0], []).append(item)
     phase = _draw("", config)[0]  # With under one case for each test, each target leaves out other tests.
     for index, group in enumerate(by_test.values(), phase):
