@@ -7,7 +7,7 @@
 #   make fuzz     damaged calls to the launcher, under AddressSanitizer and UBSan
 #   make bench    the benchmarks, which need a GPU
 #   make lint     ruff, mypy and clang-format
-#   make compat   the same wheel on the oldest and the newest jax (which needs Python 3.12 or later)
+#   make compat   the same wheel on the oldest and the newest jax and Triton (which needs Python 3.12 or later)
 #   make clean
 #
 # ARGS goes to the program that a command runs. PYTHON names the interpreter; after changing it, run `make clean`.
@@ -27,6 +27,8 @@ CXX_SOURCES := $(shell find ffi kernels tests -name '*.cc' -o -name '*.h' -o -na
 
 # Collecting the other files would be a fifth of a smoke run.
 SMOKE_FILES = $(sort $(shell grep -rl --include='test_*.py' 'mark.smoke' tests))
+# Flax lags behind jax, so its tests have a newest environment of their own.
+FLAX_FILES := tests/layers/test_attention_layers.py
 
 # Without bytecode, every process that a test starts would compile JAX's sources again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -34,14 +36,14 @@ unexport PYTHONDONTWRITEBYTECODE
 # Keeps the working directory off Python's path, in subprocesses too, so that `jaxkern` is the wheel.
 FROM_WHEEL := PYTHONSAFEPATH=1
 
-# $(call install,environment,constraints,extra) brings an environment up to date, at once if it already is.
+# $(call install,environment,constraints,extra,flags) brings an environment up to date, at once if it already is.
 define install
 @test -x $1/bin/python || $(UV) venv --quiet --python $(PYTHON) $1
-$(UV) pip install --quiet --python $1 --constraint .ci/$2.txt --reinstall-package jaxkern \
+$(UV) pip install --quiet --python $1 --constraint .ci/$2.txt --reinstall-package jaxkern $4 \
 	$(foreach extra,$3 $(CUDA),"$$(ls build/wheel/*.whl)[$(extra)]") build/wheel/*.whl
 endef
 
-.PHONY: demo test stress sanitize fuzz bench lint compat compat-oldest compat-newest clean
+.PHONY: demo test stress sanitize fuzz bench lint compat compat-oldest compat-newest compat-flax clean
 
 # Goals that share .venv/ cannot run side by side.
 ifneq ($(word 2,$(filter demo test stress sanitize fuzz bench lint,$(MAKECMDGOALS))),)
@@ -80,11 +82,15 @@ lint: build/wheel/built
 	.venv/bin/clang-format --dry-run --Werror $(CXX_SOURCES)
 	.venv/bin/mypy
 
-compat: compat-oldest compat-newest
+compat: compat-oldest compat-newest compat-flax
 
-compat-oldest compat-newest: compat-%: build/wheel/built
-	$(call install,build/$*,$*,test)
-	$(FROM_WHEEL) build/$*/bin/python -m pytest --numprocesses $(WORKERS) -m smoke $(SMOKE_FILES) $(ARGS)
+compat-oldest: FILES = $(SMOKE_FILES)
+compat-newest: FILES = $(filter-out $(FLAX_FILES),$(SMOKE_FILES))
+compat-flax: FILES = $(FLAX_FILES)
+
+compat-oldest compat-newest compat-flax: compat-%: build/wheel/built
+	$(call install,build/$*,$*,test,--upgrade)
+	$(FROM_WHEEL) build/$*/bin/python -m pytest --numprocesses $(WORKERS) -m smoke $(FILES) $(ARGS)
 
 clean:
 	rm -rf .venv build

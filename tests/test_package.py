@@ -9,8 +9,10 @@ import operator
 import re
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import pytest
 
@@ -115,6 +117,24 @@ def test_the_api_page_has_the_signature_of_every_public_name():
             [(x.name, x.kind, x.default) for x in inspect.signature(f).parameters.values()] for f in functions
         )
         assert written == real, name
+
+
+@pytest.mark.parametrize("name", ["dot_general", "ragged_dot"])
+def test_a_stand_in_takes_every_argument_of_its_namesake_in_the_same_place(name):
+    ours, theirs = (
+        [(x.name, x.kind, x.default) for x in inspect.signature(getattr(module, name)).parameters.values()]
+        for module in (jaxkern, jax.lax)
+    )
+    assert ours[: len(theirs)] == theirs
+
+
+@pytest.mark.parametrize("package", ["jax", "jaxlib", "triton"])
+def test_no_release_is_admitted_beyond_the_newest_series_that_ci_installs(package):
+    dependencies = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]["dependencies"]
+    (requirement,) = (x for x in dependencies if x.startswith(f"{package}>="))
+    newest = (CHECKOUT / ".ci" / "newest.txt").read_text()
+    ((major, minor),) = re.findall(rf"^{package}==(\d+)\.(\d+)\.\*$", newest, re.MULTILINE)
+    assert requirement.endswith(f",<{major}.{int(minor) + 1}")
 
 
 def test_links_between_the_pages_lead_somewhere():

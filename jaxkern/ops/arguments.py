@@ -1,5 +1,6 @@
 """Checks that the public functions share. Each error names the argument, what it was and what was expected."""
 
+import enum
 from typing import Any, TypeAlias
 
 import jax
@@ -96,6 +97,23 @@ def as_preferred_type(value: Any) -> np.dtype[Any] | None:
 def check_implementation(implementation: Any) -> None:
     if implementation is not None and not (isinstance(implementation, str) and implementation in IMPLEMENTATIONS):
         raise ValueError(f"implementation must be None or one of {IMPLEMENTATIONS}, got {implementation!r}")
+
+
+def is_ordered(reduction_order: Any, implementation: str | None, **extensions: Any) -> bool:
+    """Whether a sum must follow a given order. No kernel promises one, so the `jax.lax` function then takes the call.
+
+    `extensions` are the arguments that it would not know.
+    """
+    name = reduction_order.name if isinstance(reduction_order, enum.Enum) else reduction_order
+    if name is None or (isinstance(name, str) and name == "unordered"):
+        return False
+    extensions["implementation"] = None if implementation == "xla" else implementation
+    if given := [name for name, value in extensions.items() if value is not None]:
+        raise ValueError(
+            f"reduction_order must be None or 'unordered' beside {' and '.join(given)}, since only jax.lax can follow "
+            f"another order, got {reduction_order!r}"
+        )
+    return True
 
 
 def as_precision(precision: Any) -> Any:

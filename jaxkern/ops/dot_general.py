@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxkern.ops.aliases import Results
-from jaxkern.ops.arguments import as_array, as_precision, as_preferred_type, check_implementation
+from jaxkern.ops.aliases import Keywords, Results
+from jaxkern.ops.arguments import as_array, as_precision, as_preferred_type, check_implementation, is_ordered
 from jaxkern.ops.arrays import is_narrow_float
 from jaxkern.ops.contraction import Subscripts, contract, contraction
 from jaxkern.ops.gemm_arguments import bind_product, check_quantization, dot_type
@@ -31,6 +31,7 @@ def dot_general(
     preferred_element_type: DTypeLike | None = None,
     *,
     out_sharding: NamedSharding | PartitionSpec | None = None,
+    reduction_order: Any = None,
     quantization: str | None = None,
     implementation: str | None = None,
 ) -> jax.Array:
@@ -45,6 +46,7 @@ def dot_general(
         precision: As for `jax.lax.dot_general`.
         preferred_element_type: The result's type. By default, that of the wider operand.
         out_sharding: How the result is sharded over explicit mesh axes.
+        reduction_order: As in jax 0.12.2. With any but `None` or "unordered", this calls `jax.lax.dot_general` itself.
         quantization: "fp8_block" quantizes inside, with `lhs` as the activations and `rhs` as the weights, and runs the
             product and its gradients in fp8.
         implementation: "cuda", "triton" or "xla" runs or raises, for the derivatives too. By default, dispatch chooses.
@@ -54,6 +56,9 @@ def dot_general(
     """
     check_implementation(implementation)
     lhs, rhs = as_array("lhs", lhs), as_array("rhs", rhs)
+    if is_ordered(reduction_order, implementation, quantization=quantization):
+        keywords: Keywords = {"out_sharding": out_sharding, "reduction_order": reduction_order}
+        return jax.lax.dot_general(lhs, rhs, dimension_numbers, precision, preferred_element_type, **keywords)
     check_quantization(quantization, {"lhs": lhs, "rhs": rhs})
     return _dot_general(
         lhs,

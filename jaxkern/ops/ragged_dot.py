@@ -9,8 +9,15 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxkern.ops.aliases import Arrays, Results
-from jaxkern.ops.arguments import as_indices, as_precision, as_preferred_type, check_implementation, saturated
+from jaxkern.ops.aliases import Arrays, Keywords, Results
+from jaxkern.ops.arguments import (
+    as_indices,
+    as_precision,
+    as_preferred_type,
+    check_implementation,
+    is_ordered,
+    saturated,
+)
 from jaxkern.ops.arrays import accumulator_type
 from jaxkern.ops.gemm_arguments import (
     Factors,
@@ -37,6 +44,7 @@ def ragged_dot(
     group_offset: ArrayLike | None = None,
     out_sharding: NamedSharding | PartitionSpec | None = None,
     *,
+    reduction_order: Any = None,
     activation: str | Function | None = None,
     gate: ArrayLike | Scaled | None = None,
     quantization: str | None = None,
@@ -57,6 +65,7 @@ def ragged_dot(
         group_offset: An integer, of shape `[]` or `[1]`. `rhs` then holds only groups from this one on, and may have
             fewer than `group_sizes`. The rows of other groups are in no group.
         out_sharding: How the result is sharded over explicit mesh axes. By default, like the axes that it comes from.
+        reduction_order: As in jax 0.12.2. With any but `None` or "unordered", this calls `jax.lax.ragged_dot` itself.
         activation: As for `gemm`.
         gate: Laid out like `rhs`. The result is then `activation(lhs @ gate) * (lhs @ rhs)`, group by group.
         quantization: "fp8_block" quantizes ordinary arrays inside, and runs the product and its gradients in fp8.
@@ -71,6 +80,11 @@ def ragged_dot(
     sizes = as_indices("group_sizes", group_sizes)
     offset = None if group_offset is None else as_indices("group_offset", group_offset)
     _check_shapes(a.shape, b.shape, sizes.shape, None if offset is None else offset.shape)
+    scales = factors.blocks or None
+    extensions = {"a Scaled operand": scales, "activation": activation, "gate": gate, "quantization": quantization}
+    if is_ordered(reduction_order, implementation, **extensions):
+        keywords: Keywords = {"group_offset": offset, "out_sharding": out_sharding, "reduction_order": reduction_order}
+        return jax.lax.ragged_dot(a, b, jnp.asarray(sizes), precision, preferred_element_type, **keywords)
     precision = as_precision(precision)
     dtype, result = _types(factors, precision, as_preferred_type(preferred_element_type), out_sharding)
     spec = first_uses([mesh_axes(a)[0], mesh_axes(b)[2]]) if out_sharding is None else result.sharding.spec
