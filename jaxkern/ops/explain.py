@@ -128,21 +128,27 @@ def explain(fn: Callable[..., Any], *args: Any, target: str | None = None) -> Re
 
 def _calls(jaxpr: Any, probe: ShardProbe | None = None) -> Iterator[CallReport]:
     for equation in jaxpr.eqns:
-        if operation := Operation.by_primitive.get(equation.primitive):
-            avals, call = [variable.aval for variable in equation.invars], equation.params["call"]
-            if call.policy.layout:
-                yield from _calls(_on_layout(operation, avals, call))
-            elif probe and (on_shard := probe.take(operation, avals, call)):
-                yield from _calls(on_shard)
-            else:
-                yield _report(operation, avals, call)
-        elif composite := Composite.by_primitive.get(equation.primitive):
-            if isinstance(composite, Fusion) and (fused := _fused_report(composite, equation, on_mesh=bool(probe))):
-                yield fused
-            else:
-                yield from _calls(_expanded(composite, equation), probe)
+        with jax_internals.context_of(equation):
+            reports = list(_own_calls(equation, probe))
+        yield from reports
         for inner in jax_internals.jaxprs_in_params(equation.params):
             yield from _calls(jax_internals.live_jaxpr(inner), probe)  # JAX leaves a `while` for XLA to prune.
+
+
+def _own_calls(equation: Any, probe: ShardProbe | None) -> Iterator[CallReport]:
+    if operation := Operation.by_primitive.get(equation.primitive):
+        avals, call = [variable.aval for variable in equation.invars], equation.params["call"]
+        if call.policy.layout:
+            yield from _calls(_on_layout(operation, avals, call))
+        elif probe and (on_shard := probe.take(operation, avals, call)):
+            yield from _calls(on_shard)
+        else:
+            yield _report(operation, avals, call)
+    elif composite := Composite.by_primitive.get(equation.primitive):
+        if isinstance(composite, Fusion) and (fused := _fused_report(composite, equation, on_mesh=bool(probe))):
+            yield fused
+        else:
+            yield from _calls(_expanded(composite, equation), probe)
 
 
 def _on_layout(operation: Operation[Any], avals: Sequence[Any], call: Any) -> Any:
@@ -153,11 +159,12 @@ def _on_layout(operation: Operation[Any], avals: Sequence[Any], call: Any) -> An
 
 def _expanded(composite: Composite, equation: Any) -> Any:
     expand = functools.partial(composite.run_reference, equation.params["call"])
-    with jax_internals.context_of(equation):
-        return jax.make_jaxpr(expand)(*(variable.aval for variable in equation.invars)).jaxpr
+    return jax.make_jaxpr(expand)(*(variable.aval for variable in equation.invars)).jaxpr
 
 
 def _target(call: Call) -> Target:
+    if jax_internals.is_on_host():
+        return target_for("cpu", None)
     named = call.policy.options.target
     return target_for("cuda" if named else default_platform(), named)
 

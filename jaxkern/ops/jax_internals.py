@@ -27,6 +27,11 @@ def context_of(equation: Any) -> Any:
     return equation.ctx.manager
 
 
+def is_on_host() -> bool:
+    """Whether this is inside `compute_on("device_host")`. JAX restores that setting while it lowers each equation."""
+    return bool(config.compute_on_context_manager.value == "device_host")
+
+
 def is_staging() -> bool:
     """Whether operations go into a program, whatever transforms them first, and are not run one by one."""
     trace = core.trace_ctx.trace

@@ -281,7 +281,6 @@ class Operation(Transformable, Generic[P]):
         self._fallback_cost, self._always_xla = fallback_cost, always_xla
         self._invariant_reference, self._reference_is_a_loop = invariant_reference, reference_is_a_loop
         self._fast_reference, self._quick_outline = fast_reference, outline
-        self._warned: set[str] = set()
 
         mlir.register_lowering(self._primitive, functools.partial(self._lower, None))
         mlir.register_lowering(self._primitive, functools.partial(self._lower, "cuda"), platform="cuda")
@@ -292,7 +291,7 @@ class Operation(Transformable, Generic[P]):
 
     def decide(self, avals: Sequence[Any], call: Call, target: Target) -> Decision:
         request = replace(call.policy.request, implementation="xla") if self._always_xla else call.policy.request
-        if request.implementation == "triton" and not target.is_cuda:
+        if request.implementation == "triton" and not (target.is_cuda or jax_internals.is_on_host()):
             target = INTERPRETER
         return self._rules.choose(self.problem(avals, call), target, request)
 
@@ -358,22 +357,24 @@ class Operation(Transformable, Generic[P]):
         if self.needs_partitioner(decision, target) and (devices := jax_internals.partitioned_devices(ctx)) > 1:
             run = partitioned(self.sharded(call, ctx.avals_in), devices, f"{self.name}{call} on {target}")
             return mlir.lower_fun(run)(jax_internals.with_stand_in_devices(ctx), *operands)
-        decision = self.confirm(decision, call)
+        chosen, decision = decision, self.confirm(decision, call)
         if decision.plan:
             return mlir.lower_fun(functools.partial(self._run_plan, decision.plan, target, call))(ctx, *operands)
-        if decision.is_fallback and target.is_cuda and call.policy.implementation is None:
-            self._warn_once(describe_reasons(decision.declined))
+        if chosen.plan:
+            _warn_once(self.name, self._fallback_cost, describe_reasons({chosen.rule: decision.declined[chosen.rule]}))
+        elif self._fallback_cost and decision.is_fallback and target.is_cuda and call.policy.implementation is None:
+            _warn_once(self.name, self._fallback_cost, describe_reasons(decision.declined))
         with traced_for(_place(ctx, platform)):
             return mlir.lower_fun(functools.partial(self._run_in_xla, call))(ctx, *operands)
 
-    def _warn_once(self, reasons: str) -> None:
-        if self._fallback_cost and reasons not in self._warned:
-            self._warned.add(reasons)
-            warnings.warn(f"jaxkern.{self.name} falls back to XLA, where {self._fallback_cost}:{reasons}", stacklevel=1)
+
+@functools.cache
+def _warn_once(operation: str, cost: str | None, reasons: str) -> None:
+    warnings.warn(f"jaxkern.{operation} falls back to XLA{f', where {cost}' if cost else ''}:{reasons}", stacklevel=1)
 
 
 def _platforms(ctx: Any) -> Sequence[str]:
-    return tuple(ctx.platforms or ctx.module_context.platforms)
+    return ("cpu",) if jax_internals.is_on_host() else tuple(ctx.platforms or ctx.module_context.platforms)
 
 
 def _place(ctx: Any, platform: str | None) -> Place:

@@ -5,6 +5,7 @@ import importlib
 import os
 import subprocess
 import sys
+import warnings
 from dataclasses import replace
 from pathlib import Path
 from unittest.mock import Mock
@@ -128,6 +129,38 @@ def test_a_kernel_that_cannot_be_made_gives_way_to_xla_unless_it_was_asked_for(m
             lower_for_cuda(functools.partial(jaxkern.attention, implementation="triton"), *operands)
         with jaxkern.options(strict=True), pytest.raises(Exception, match=reason):
             lower_for_cuda(jaxkern.attention, *operands)
+
+
+def gated_product(x):
+    return jaxkern.gemm(x, x, gate=x, activation="silu")
+
+
+def ragged_product(x):
+    return jaxkern.ragged_dot(x, x[None], np.array([len(x)]))
+
+
+def attention_gradient(x):
+    return jax.grad(lambda x: jaxkern.attention(x, x, x).sum())(x[:, None, :64])
+
+
+@pytest.mark.parametrize(
+    ("function", "operations"),
+    [
+        (gated_product, ["gemm"]),
+        (ragged_product, ["ragged_dot"]),
+        (jaxkern.quantize, ["quantize"]),
+        (attention_gradient, ["attention", "attention_backward"]),
+    ],
+)
+def test_each_operation_warns_once_of_a_kernel_that_did_not_compile(monkeypatch, recwarn, function, operations):
+    reason = f"broken for {function.__name__}"
+    monkeypatch.setattr(triton_compiler, "compile_function", Mock(side_effect=RuntimeError(reason)))
+    warnings.simplefilter("always")
+    with jaxkern.options(target="a100"):
+        for size in (512, 1024):
+            assert count_launches(lower_for_cuda(function, spec(size, size))) == 0
+    warned = [str(warning.message).split()[0] for warning in recwarn if reason in str(warning.message)]
+    assert warned == [f"jaxkern.{name}" for name in operations]
 
 
 def test_a_spill_is_warned_of():
