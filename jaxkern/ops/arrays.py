@@ -53,11 +53,11 @@ def sum_to(array: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
     if not jnp.issubdtype(dtype, jnp.complexfloating):
         array = array.real
     if axes := [axis for axis, size in enumerate(padded_shape(shape, array.ndim)) if size != array.shape[axis]]:
-        array = widen(_as_rounded(array)).sum(axes)
+        array = widen(as_rounded(array)).sum(axes)
     return array.reshape(shape).astype(dtype)
 
 
-def _as_rounded(array: jax.Array) -> jax.Array:
+def as_rounded(array: jax.Array) -> jax.Array:
     """Changes no value, but keeps XLA from cancelling a 16-bit array's rounding against the widening that follows.
 
     It would then write the float32 values to memory, instead of summing them in the pass that makes them.
