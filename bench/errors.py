@@ -84,9 +84,12 @@ def exact(call: Call) -> Results:
 
 
 def error(actual: jax.Array, expected: jax.Array, *, by_head: bool = False) -> NDArray[np.float64]:
-    """The larger of the relative L2 error and the largest difference over the largest value. NaN counts as infinite."""
+    """The larger of the relative L2 error and the largest difference over the largest value. NaN counts as infinite.
+
+    With `by_head`, it is `[B, heads]`.
+    """
     with jax.enable_x64():
-        return np.asarray(_error(actual, expected, (0, 1, 3) if by_head else None))
+        return np.asarray(_error(actual, expected, (1, 3) if by_head else None))
 
 
 def bound(stock_error: NDArray[np.float64], dtype: DTypeLike) -> NDArray[np.float64]:

@@ -11,9 +11,9 @@ def assert_within_bound(actual, expected, stock, dtype, names=errors.RESULTS, *,
     failures = []
     for name in names:
         assert (actual[name].shape, actual[name].dtype) == (expected[name].shape, dtype)
-        ours, stocks = (np.atleast_1d(errors.error(x[name], expected[name], by_head=by_head)) for x in (actual, stock))
+        ours, stocks = (errors.error(x[name], expected[name], by_head=by_head) for x in (actual, stock))
         assert (stocks < 0.5).all(), f"stock's own error in {name} is too large to bound anything: {stocks.max():.0%}"
-        for head in np.flatnonzero(ours > errors.bound(stocks, dtype)):
+        for head in map(tuple, np.argwhere(ours > errors.bound(stocks, dtype)).tolist()):
             place = f"{name} of head {head}" if by_head else name
             failures.append(f"{place} is off by {ours[head]:.3%}, and stock's by {stocks[head]:.3%}")
     assert not failures, "\n".join(failures)

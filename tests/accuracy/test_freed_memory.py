@@ -58,6 +58,12 @@ def test_nan_behind_the_windows_of_packed_queries(implementation, longest, page_
     check_freed(implementation, call, q_lengths, page_size)
 
 
+def test_grouped_queries_in_tiles_with_rows_to_spare(implementation):
+    """40 queries of two heads make two tiles of 20 in 64 rows. The first must not write its spare rows."""
+    call = padded_call(40, KEYS, LENGTHS, **OPTIONS)
+    oracle.assert_served_close(run(implementation, call), **call)
+
+
 @pytest.mark.parametrize("shape", [SHORT, Shape(queries=140, keys=512)], ids=["4 queries", "140 queries"])
 def test_nan_behind_the_window_reaches_no_gradient(implementation, shape):
     check(implementation, hard_inputs.freed_keys(shape))

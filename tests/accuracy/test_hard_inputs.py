@@ -11,10 +11,13 @@ import jaxkern
 from bench import errors, hard_inputs
 from bench.hard_inputs import INPUTS
 from tests import oracle
-from tests.accuracy.checks import assert_within_bound, check, run
+from tests.accuracy.checks import assert_accurate, check, run
 from tests.checks import jitted
 
 pytestmark = pytest.mark.every_triton_case
+
+# Three roundings to fp16. Stock's error in a long sum depends on whether XLA's autotuner splits it, so it is no guide.
+LONG_SUM_TOLERANCE = 3 * 2.0**-11
 
 
 @pytest.mark.parametrize("name", hard_inputs.CANCELLING)
@@ -97,7 +100,9 @@ def test_a_million_keys(implementation, name):
     call = INPUTS[name]()
     if implementation == "xla":  # It would hold the scores of every copy, and it splits no keys anyway.
         call = replace(call, copies=1)
-    check(implementation, call)
+    actual = run(implementation, call)
+    assert_accurate(call, actual)
+    assert errors.error(actual["output"], errors.exact(call)["output"]) <= LONG_SUM_TOLERANCE
 
 
 @pytest.mark.gpu
@@ -108,5 +113,7 @@ def test_a_million_keys_for_each_of_many_single_queries(kernels):
     table = np.tile(np.arange(2**20 // page_size, dtype=np.int32), (sequences, 1))
     key, value = (jaxkern.Paged(x.reshape(-1, page_size, *x.shape[2:]), table) for x in (call.key, call.value))
     output = jitted(jaxkern.attention, call.query.repeat(sequences, axis=0), key, value, implementation=kernels)
-    for row in (output[:1], output[-1:]):
-        assert_within_bound({"output": row}, errors.exact(call), errors.stock(call), np.float16, ["output"])
+    assert (
+        errors.error(output, np.repeat(np.asarray(errors.exact(call)["output"]), sequences, axis=0))
+        <= LONG_SUM_TOLERANCE
+    )

@@ -38,7 +38,7 @@ def test_the_error_shows_one_wrong_element_many_small_ones_and_nan():
     actual = expected.copy()
     actual[0, 5, 0, 0], actual[0, 1:, 1], actual[0, 0, 2, 0] = 1.5, 2, np.nan
     by_head = errors.error(jnp.asarray(actual), jnp.asarray(expected), by_head=True)
-    np.testing.assert_allclose(by_head, [0.5, (396 / (1000**2 + 399)) ** 0.5, np.inf], rtol=1e-6)
+    np.testing.assert_allclose(by_head[0], [0.5, (396 / (1000**2 + 399)) ** 0.5, np.inf], rtol=1e-6)
 
 
 @pytest.mark.parametrize("name", errors.RESULTS)
