@@ -169,7 +169,7 @@ def _transpose(
     return {name: gradient.reshape(aval.shape)}
 
 
-def _signature(settings: Keywords) -> Signature:
+def signature(settings: Keywords) -> Signature:
     a, b, out = settings["subscripts"]
     return Signature({"a": a, "b": b}, [out], divisible=(*out, *(name for name in a if name not in out)))
 
@@ -190,7 +190,7 @@ class _Contraction(Operation[GemmProblem]):
 @functools.cache
 def contraction(a_rank: int, b_rank: int) -> Operation[GemmProblem]:
     """There is one for each pair of ranks, which tell an operand's own axes from its batch axes."""
-    sharding = Sharding(_signature, epilogue=_ROUNDING)
+    sharding = Sharding(signature, epilogue=_ROUNDING)
     in_blocks = functools.partial(_as_gemm, Policy("xla", Options(batch_invariant=True)))
     ranks = {"a": a_rank, "b": b_rank}
     operation = _Contraction(GEMM_RULES, ranks, _reference, _problem, invariant_reference=in_blocks, sharding=sharding)

@@ -11,12 +11,13 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxkern.ops.aliases import Keywords, Results
+from jaxkern.ops.aliases import Arrays, Keywords, Results
 from jaxkern.ops.arguments import as_array, as_precision, as_preferred_type, check_implementation, is_ordered
 from jaxkern.ops.arrays import is_narrow_float
-from jaxkern.ops.contraction import Subscripts, contract, contraction
+from jaxkern.ops.contraction import Subscripts, contract, contraction, signature
 from jaxkern.ops.gemm_arguments import bind_product, check_quantization, dot_type
 from jaxkern.ops.layout import Name
+from jaxkern.ops.partial_sums import keeping_terms_apart
 from jaxkern.ops.primitive import Policy
 from jaxkern.ops.staging import inlined, on_mesh
 
@@ -104,7 +105,12 @@ def _dot_general(
         lhs, rhs = lhs.astype(result.dtype), rhs.astype(result.dtype)  # As JAX does, at lowering.
     subscripts = _subscripts(lhs.ndim, rhs.ndim, *dimension_numbers)
     settings = {"subscripts": subscripts, "out_dtype": result.dtype, "precision": precision}
-    return _contract(lhs, rhs, spec=result.sharding.spec, quantization=quantization, policy=policy, **settings)[0]
+
+    def multiply(operands: Arrays, spec: PartitionSpec) -> jax.Array:
+        a, b = operands["a"], operands["b"]
+        return _contract(a, b, spec=spec, quantization=quantization, policy=policy, **settings)[0]
+
+    return keeping_terms_apart(multiply, signature(settings), {"a": lhs, "b": rhs}, result.sharding.spec)
 
 
 @on_mesh(lambda *_, spec, **__: [spec], contraction(2, 2))  # All ranks are divided alike.

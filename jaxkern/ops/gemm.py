@@ -17,7 +17,9 @@ from jaxkern.ops.arguments import as_array, as_flag, as_numeric_dtype, as_precis
 from jaxkern.ops.arrays import accumulator_type, broadcasts_to, with_rank
 from jaxkern.ops.gemm_arguments import Function, activated, as_factors, bind_product, split_activation
 from jaxkern.ops.gemm_primitive import GEMM
+from jaxkern.ops.gemm_sharding import GEMM_SHARDING
 from jaxkern.ops.gemm_slopes import is_gated_result, note_gated_result
+from jaxkern.ops.partial_sums import keeping_terms_apart, replicated
 from jaxkern.ops.primitive import Policy
 from jaxkern.ops.scaled import Scaled
 from jaxkern.ops.staging import first_uses, inlined, mesh_axes, on_mesh
@@ -101,7 +103,7 @@ def gemm(
         return result
     result = activated(function, multiply, operands)
     if residual is not None:
-        result = result.astype(wide) + with_rank(residual, len(shape)).astype(wide)
+        result = result.astype(wide) + with_rank(replicated(residual), len(shape)).astype(wide)
     return result.astype(out_dtype)
 
 
@@ -133,19 +135,28 @@ def _gemm(
     if "residual" in operands and missing:
         operands["residual"] = jnp.expand_dims(with_rank(operands["residual"], len(shape)), missing)
     # A vector lies along the contraction, whichever way it is read. As one row, it is laid out as kernels want it.
-    (result,) = _product(
-        operands | {name: with_rank(operands[name], 2) for name in operands.keys() & {"a", "b", "gate"}},
-        policy=policy,
-        transpose_a=transpose_a and a.ndim > 1,
-        transpose_b=transpose_b or b.ndim == 1,
-        dtype=dtype,
-        activation=activation,
-        out_dtype=out_dtype,
-        precision=precision,
-        quantization=quantization,
-        **block_settings,
-    )
-    return result.squeeze(missing)
+    operands |= {name: with_rank(operands[name], 2) for name in operands.keys() & {"a", "b", "gate"}}
+    transposes = {"transpose_a": transpose_a and a.ndim > 1, "transpose_b": transpose_b or b.ndim == 1}
+
+    def multiply(operands: Arrays, spec: PartitionSpec) -> jax.Array:
+        (result,) = _product(
+            operands,
+            spec=spec,
+            policy=policy,
+            dtype=dtype,
+            activation=activation,
+            out_dtype=out_dtype,
+            precision=precision,
+            quantization=quantization,
+            **transposes,
+            **block_settings,
+        )
+        return result
+
+    spec = _result_spec(operands, **transposes)
+    if blocks:  # Cutting the operands could cut the blocks of their scales.
+        return multiply(operands, spec).squeeze(missing)
+    return keeping_terms_apart(multiply, GEMM_SHARDING.signature(transposes), operands, spec).squeeze(missing)
 
 
 _inlined_gemm = inlined(_gemm)
@@ -156,17 +167,17 @@ def _swapped(keywords: dict[str, Any]) -> dict[str, Any]:
     return {names.get(name, name): value for name, value in keywords.items()}
 
 
-def _result_specs(operands: Arrays, *, transpose_a: bool, transpose_b: bool, **_: Any) -> list[PartitionSpec]:
+def _result_spec(operands: Arrays, *, transpose_a: bool, transpose_b: bool) -> PartitionSpec:
     """Each axis of the result is sharded like the axis that it comes from."""
     a_axes, b_axes = mesh_axes(operands["a"]), mesh_axes(operands["b"])
     rows, *_depths, columns = _matrix_axes(a_axes, b_axes, transpose_a, transpose_b)
     pairs = itertools.zip_longest(reversed(a_axes[:-2]), reversed(b_axes[:-2]))
     batch = [of_a or of_b for of_a, of_b in pairs][::-1]
-    return [first_uses([*batch, *rows, *columns])]
+    return first_uses([*batch, *rows, *columns])
 
 
-@on_mesh(_result_specs, GEMM)
-def _product(operands: Arrays, *, policy: Policy, **settings: Any) -> list[jax.Array]:
+@on_mesh(lambda *_, spec, **__: [spec], GEMM)
+def _product(operands: Arrays, *, spec: PartitionSpec, policy: Policy, **settings: Any) -> list[jax.Array]:
     return list(bind_product(policy, operands, **settings))
 
 

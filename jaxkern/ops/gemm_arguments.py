@@ -113,8 +113,6 @@ def dot_type(lhs: Any, rhs: Any, dimension_numbers: Any, precision: Any, preferr
         return jax.lax.dot_general(lhs, rhs, dimension_numbers, precision, preferred, out_sharding=out_sharding)
 
     (result,) = jax.make_jaxpr(dot)(lhs, rhs).out_avals
-    if result.sharding.spec.unreduced:
-        raise ValueError(f"out_sharding must leave no axis unreduced, got {result.sharding.spec}")
     return result
 
 

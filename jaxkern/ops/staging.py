@@ -13,6 +13,7 @@ import jax
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 from jaxkern.ops.layout import Layout, NamedAxes, Signature, batch_axes, choose_layout, full_sizes
+from jaxkern.ops.partial_sums import replicated
 from jaxkern.ops.primitive import Operation
 
 Arguments = ParamSpec("Arguments")
@@ -52,6 +53,7 @@ def on_mesh(result_specs: Callable[..., Any], operation: Operation[Any] | None =
             mesh = next((mesh for mesh in (jax.sharding.get_abstract_mesh(), *meshes) if mesh.explicit_axes), None)
             if mesh is None:
                 return body(*arrays, **settings)
+            arrays = jax.tree.map(replicated, arrays)
             specs = result_specs(*arrays, **settings)
             shardings = jax.tree.map(functools.partial(NamedSharding, mesh), specs)
             if mesh.manual_axes:  # What `auto_axes` saves for a gradient loses its type in `shard_map`, so replicate.

@@ -89,8 +89,6 @@ def test_the_result_is_typed_as_by_lax(mesh):  # noqa: F811
     operands = meshes.place(mesh, (lhs, rhs), (P(None, None, "y"), P("y")))
     with pytest.raises(Exception, match="specify the output sharding"):
         OURS(*operands, numbers)
-    with pytest.raises(ValueError, match="unreduced"):
-        OURS(*operands, numbers, out_sharding=P(unreduced={"y"}))
 
 
 def test_extra_batch_axes_stay_sharded(mesh):  # noqa: F811
