@@ -1,19 +1,21 @@
 """Fills the performance page and the README's headlines from the results.
 
-The page has a pair of lines `<!-- begin NAME -->` and `<!-- end NAME -->` for each suite, and one for "summary".
-The README, in the folder above the page's, has one for "headlines". What lies between them is generated, or says that
-there are no results; everything else is left alone.
+The page, or one beside it, has a pair of lines `<!-- begin NAME -->` and `<!-- end NAME -->` for each suite, and one
+for "summary". The README, in the folder above the page's, has one for "headlines". What lies between them is generated,
+or says that there are no results; everything else is left alone.
 """
 
+import math
 import re
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from bench.accuracy import CONTENDERS
 from bench.chart import headline_chart, ratio_chart
 from bench.ratios import best_peer_time, measurements, ratio, ratios
-from bench.results import Row, Run
+from bench.results import Accuracy, Row, Run
 from bench.suites import SUITES
 
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
@@ -56,7 +58,7 @@ _SECTION = re.compile(r"(?P<begin><!-- begin (?P<name>\S+) -->\n).*?(?P<end><!--
 
 
 def render(page: Path, runs: Mapping[str, Run]) -> dict[Path, str]:
-    """What the page, the README and their charts should hold, by path."""
+    """What the pages, the README and their charts should hold, by path."""
     files = {}
     sections = {suite: f"Not measured: run `python -m bench {suite}`." for suite in SUITES}
     sections["summary"] = summary(runs)
@@ -72,7 +74,11 @@ def render(page: Path, runs: Mapping[str, Run]) -> dict[Path, str]:
             blocks.append(f"**Not measured:** run `python -m bench {suite}` for these cases.")
             blocks.append("\n".join(f"- {name}" for name in absent))
         sections[suite] = "\n\n".join(blocks)
-    return files | {page: _filled(page, sections, required=runs)} | _readme(page, runs)
+    others = {path: names for path in page.parent.glob("*.md") if path != page and (names := _section_names(path))}
+    files |= {path: _filled(path, sections, required=()) for path in others}
+    return (
+        files | {page: _filled(page, sections, required=set(runs).difference(*others.values()))} | _readme(page, runs)
+    )
 
 
 def write(page: Path, runs: Mapping[str, Run]) -> None:
@@ -124,6 +130,9 @@ def tables(rows: Sequence[Row], card: str, *, pairwise: bool = False) -> list[st
         unit = "TB/s" if "moved_bytes" in comparisons[0] else "TFLOP/s"
         header = ["Case", *(f"{name} (us)" for name in contenders), f"{contenders[0]} ({unit})", "Ratio"]
         blocks.append(_table(header, (_comparison_cells(row, contenders, card) for row in comparisons)))
+    if inputs := [row for row in rows if "accuracy" in row]:
+        lines = ([row["name"], *(_errors_cell(row["accuracy"].get(name)) for name in CONTENDERS)] for row in inputs)
+        blocks.append(_table(["Input", *CONTENDERS], lines))
     if figures := [row for row in rows if "value" in row]:
         blocks.append(_table(["Figure", "Measured"], ([row["name"], _figure(row)] for row in figures)))
     blocks += [f"**Failed:** {row['name']}: `{row['failure'].splitlines()[0]}`" for row in rows if "failure" in row]
@@ -134,7 +143,7 @@ def progress_line(row: Row, card: str) -> str:
     """One row, for the terminal."""
     if "value" in row:
         return f"{row['name']}: {_figure(row)}"
-    parts = []
+    parts = [f"{name} {_errors_cell(found)}" for name, found in row.get("accuracy", {}).items()]
     for kind, times in measurements(row):
         score = f" {ratio(times):.3f}" if len(times) > 1 else ""
         parts.append(f"{kind}{score} ({', '.join(f'{name} {us:.1f}' for name, us in times.items())} us)")
@@ -170,7 +179,7 @@ def _readme(page: Path, runs: Mapping[str, Run]) -> dict[Path, str]:
 def _filled(path: Path, sections: Mapping[str, str], *, required: Iterable[str]) -> str:
     """The file's text, with each section between its markers."""
     text = path.read_text(encoding="utf-8")
-    if missing := sorted(set(required) - {match["name"] for match in _SECTION.finditer(text)}):
+    if missing := sorted(set(required) - _section_names(path)):
         raise ValueError(f"{path} needs '<!-- begin NAME -->' and '<!-- end NAME -->' lines for {', '.join(missing)}")
 
     def fill(match: re.Match[str]) -> str:
@@ -178,6 +187,27 @@ def _filled(path: Path, sections: Mapping[str, str], *, required: Iterable[str])
         return match["begin"] + (f"\n{body}\n\n" if body else "") + match["end"]
 
     return _SECTION.sub(fill, text)
+
+
+def _section_names(path: Path) -> set[str]:
+    return {match["name"] for match in _SECTION.finditer(path.read_text(encoding="utf-8"))}
+
+
+def _errors_cell(found: Accuracy | None) -> str:
+    """Reads "output / worst gradient", in percent, and is bold if any result is over its bound."""
+    if found is None or "refusal" in found:
+        return "-" if found is None else "Refused"
+    errors = {name: math.inf if x is None else 100 * x for name, x in found["errors"].items()}
+    figures = [errors.pop("output")] if "output" in errors else []
+    text = " / ".join(map(_percent, (*figures, max(errors.values()))))
+    heads = f" ({found['over_bound']} of {found['checked']} heads over)" if found["checked"] > 1 else ""
+    return f"**{text}**{heads}" if found["over_bound"] else text
+
+
+def _percent(error: float) -> str:
+    if error == math.inf:
+        return "Not finite"
+    return f"{error:.0f}" if error >= 10 else f"{error:.2f}" if error >= 0.1 else f"{error:.3f}"
 
 
 def _comparison_cells(row: Row, contenders: Sequence[str], card: str) -> list[str]:

@@ -24,6 +24,16 @@ _PACKAGES = (
 )
 
 
+class Accuracy(TypedDict, total=False):
+    """One contender's errors on one input, or why it has none."""
+
+    errors: dict[str, float | None]  # By result, of the worst head if heads are checked. None if it is not finite.
+    checked: int  # The number of heads, or 1 for a call that is checked whole.
+    over_bound: int  # How many of those have a result that is over its bound.
+
+    refusal: str
+
+
 class Row(TypedDict, total=False):
     """A comparison of contenders, the first of which is the subject; or a single figure; or a failure."""
 
@@ -34,6 +44,8 @@ class Row(TypedDict, total=False):
     errors: dict[str, float]
     busy_us: dict[str, float]
     sustained_us: dict[str, float]  # Empty where calls are too short.
+
+    accuracy: dict[str, Accuracy]
 
     value: float
     unit: str

@@ -1,10 +1,11 @@
-"""Every suite, by name. To add one, list it here and give it a pair of marker lines in docs/performance.md."""
+"""Every suite, by name. To add one, list it here and give it a pair of marker lines in a page of docs/."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 from bench import (
+    accuracy,
     attention,
     blackwell,
     flex,
@@ -159,5 +160,6 @@ SUITES = {
     "blackwell": blackwell_comparison("dense products against XLA and cuBLAS", map(blackwell.dense_case, gemm.DENSE)),
     "blackwell-ring": blackwell_comparison("each depth of the tile ring", map(blackwell.depth_case, blackwell.SQUARES)),
     "blackwell-mxfp8": blackwell_comparison("mxfp8 against cuDNN", map(blackwell.mxfp8_case, blackwell.SQUARES)),
+    "accuracy": Suite("errors against float64, beside stock JAX's and cuDNN's", accuracy.rows),
     "startup": Suite("import and compilation times; needs no GPU", startup.rows, needs_gpu=False),
 }

@@ -105,9 +105,9 @@ def test_results_with_no_place_in_the_page_are_refused(page):
         report.render(page, {"homeless": MADE_UP_RUN})
 
 
-def test_the_page_has_a_place_for_every_suite():
+def test_the_pages_have_a_place_for_every_suite():
     text = report.render(report.PAGE, {suite: run_of({"name": suite, "value": 7, "unit": "s"}) for suite in SUITES})
-    assert all(f"| {suite} | 7 s |" in text[report.PAGE] for suite in SUITES)
+    assert all(f"| {suite} | 7 s |" in "".join(text.values()) for suite in SUITES)
 
 
 def test_the_readme_gives_each_headline_in_a_table_and_as_a_bar_from_zero(page, monkeypatch):
