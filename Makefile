@@ -15,8 +15,9 @@
 PYTHON := $(shell .ci/find-python)
 WORKERS := 2
 
-# Empty without a GPU; else the extra that brings JAX's CUDA plugin.
-CUDA := $(shell nvidia-smi --list-gpus >/dev/null 2>&1 && echo cuda)
+# Empty without a GPU; else the extra that brings JAX's CUDA plugin. Drivers before release 580 are for CUDA 12.
+CUDA := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null \
+	| awk 'NR == 1 && $$1 + 0 { print ($$1 + 0 < 580 ? "cuda12" : "cuda") }')
 # Empty if there is a uv that works; else the one to install.
 LOCAL_UV := $(shell uv --version >/dev/null 2>&1 || echo build/uv/bin/uv)
 UV := $(or $(LOCAL_UV),uv)
@@ -43,7 +44,7 @@ $(UV) pip install --quiet --python $1 --constraint .ci/$2.txt --reinstall-packag
 	$(foreach extra,$3 $(CUDA),"$$(ls build/wheel/*.whl)[$(extra)]") build/wheel/*.whl
 endef
 
-.PHONY: demo test stress sanitize fuzz bench lint compat compat-oldest compat-newest compat-flax clean
+.PHONY: demo test stress sanitize fuzz bench lint compat compat-oldest compat-newest compat-flax compat-cuda12 clean
 
 # Goals that share .venv/ cannot run side by side.
 ifneq ($(word 2,$(filter demo test stress sanitize fuzz bench lint,$(MAKECMDGOALS))),)
@@ -82,7 +83,7 @@ lint: build/wheel/built
 	.venv/bin/clang-format --dry-run --Werror $(CXX_SOURCES)
 	.venv/bin/mypy
 
-compat: compat-oldest compat-newest compat-flax
+compat: compat-oldest compat-newest compat-flax compat-cuda12
 
 compat-oldest: FILES = $(SMOKE_FILES)
 compat-newest: FILES = $(filter-out $(FLAX_FILES),$(SMOKE_FILES))
@@ -91,6 +92,11 @@ compat-flax: FILES = $(FLAX_FILES)
 compat-oldest compat-newest compat-flax: compat-%: build/wheel/built
 	$(call install,build/$*,$*,test,--upgrade)
 	$(FROM_WHEEL) build/$*/bin/python -m pytest --numprocesses $(WORKERS) -m smoke $(FILES) $(ARGS)
+
+# The checks of each CUDA kernel family's machine code, with the compiler that a driver for CUDA 12 gets.
+compat-cuda12: compat-oldest
+	JAXKERN_CUDA_VERSION=12 $(FROM_WHEEL) build/oldest/bin/python -m pytest --numprocesses $(WORKERS) \
+		$(wildcard tests/kernels/test_*_code.py tests/kernels/test_skinny_*.py) -k "cleanly or wide_loads" $(ARGS)
 
 clean:
 	rm -rf .venv build

@@ -5,9 +5,9 @@
 namespace jaxkern {
 namespace {
 
-constexpr char kInstallDriver[] = "Install an NVIDIA driver for CUDA 13 (release 580 or later).";
+constexpr char kInstallDriver[] = "Install an NVIDIA driver for CUDA 12 or 13 (release 525 or later).";
 
-void* Find(void* library, const char* symbol) {
+void* Require(void* library, const char* symbol) {
   if (void* address = dlsym(library, symbol)) return address;
   throw Error("the NVIDIA driver is too old: it has no ", symbol, ". ", kInstallDriver);
 }
@@ -21,8 +21,11 @@ Driver Open() {
   Driver driver;
 #define JAXKERN_QUOTE(symbol) #symbol
 #define JAXKERN_FIND(function) \
-  driver.function = reinterpret_cast<decltype(driver.function)>(Find(library, JAXKERN_QUOTE(function)));
+  driver.function = reinterpret_cast<decltype(driver.function)>(find(library, JAXKERN_QUOTE(function)));
+  void* (*find)(void*, const char*) = Require;
   JAXKERN_DRIVER_FUNCTIONS(JAXKERN_FIND)
+  find = dlsym;
+  JAXKERN_LATER_DRIVER_FUNCTIONS(JAXKERN_FIND)
 #undef JAXKERN_FIND
 #undef JAXKERN_QUOTE
   return driver;
@@ -31,6 +34,13 @@ Driver Open() {
 std::string NameOf(CUresult status) {
   const char* name;
   return Driver::Get().cuGetErrorName(status, &name) == CUDA_SUCCESS ? name : Concat("error ", status);
+}
+
+// An image has passed its digest by the time that the driver sees it, so one that is refused is too new.
+const char* AdviceFor(CUresult status) {
+  if (status != CUDA_ERROR_INVALID_IMAGE && status != CUDA_ERROR_UNSUPPORTED_PTX_VERSION) return "";
+  return ". The kernel may be for a later CUDA than the driver's. Lower the function again on this machine, or with "
+         "JAXKERN_CUDA_VERSION set to the driver's version";
 }
 
 int AttributeOf(CUdevice device, CUdevice_attribute attribute) {
@@ -47,7 +57,7 @@ const Driver& Driver::Get() {
 }
 
 DriverError::DriverError(const char* function, CUresult status)
-    : Error(function, " failed with ", NameOf(status)), status(status) {}
+    : Error(function, " failed with ", NameOf(status), AdviceFor(status)), status(status) {}
 
 CUdevice DeviceAt(int ordinal) {
   CUdevice device;

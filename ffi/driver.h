@@ -17,11 +17,13 @@ namespace jaxkern {
   X(cuDeviceGetAttribute)           \
   X(cuLibraryLoadData)              \
   X(cuLibraryGetKernel)             \
-  X(cuKernelGetParamInfo)           \
   X(cuKernelSetAttribute)           \
   X(cuTensorMapEncodeTiled)         \
   X(cuMemsetD8Async)                \
   X(cuLaunchKernelEx)
+
+// Those that came after CUDA 12.0. They are null in a driver that lacks them.
+#define JAXKERN_LATER_DRIVER_FUNCTIONS(X) X(cuKernelGetParamInfo)
 
 struct Driver {
   // Throws, saying what to install, if there is no driver or it is too old.
@@ -29,6 +31,7 @@ struct Driver {
 
 #define JAXKERN_DECLARE(function) decltype(&::function) function;
   JAXKERN_DRIVER_FUNCTIONS(JAXKERN_DECLARE)
+  JAXKERN_LATER_DRIVER_FUNCTIONS(JAXKERN_DECLARE)
 #undef JAXKERN_DECLARE
 };
 

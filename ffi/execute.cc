@@ -55,15 +55,19 @@ size_t Fill(Slot& slot, const TensorMap& map) {
 PreparedLaunch Prepare(const Launch& launch, int ordinal) {
   const LoadedKernel& kernel = LoadKernel(launch.kernel, ordinal, launch.shared_bytes);
   // The driver reads as many parameters as the kernel declares, whatever it was given.
-  const std::vector<size_t>& declared = kernel.parameter_sizes;
+  const auto& declared = kernel.parameter_sizes;
   const size_t count = launch.parameters.size();
-  if (count != declared.size()) throw Error("takes ", declared.size(), " parameters, but was given ", count);
+  if (declared && count != declared->size()) {
+    throw Error("takes ", declared->size(), " parameters, but was given ", count);
+  }
 
   PreparedLaunch prepared{kernel.handle, std::vector<Slot>(count), std::vector<void*>(count)};
   for (size_t i = 0; i < count; ++i) {
     Slot& slot = prepared.slots[i];
     const size_t size = std::visit([&](const auto& parameter) { return Fill(slot, parameter); }, launch.parameters[i]);
-    if (size != declared[i]) throw Error("parameter ", i, " takes ", declared[i], " bytes, but was given ", size);
+    if (declared && size != (*declared)[i]) {
+      throw Error("parameter ", i, " takes ", (*declared)[i], " bytes, but was given ", size);
+    }
     prepared.slot_addresses[i] = &slot;
   }
   return prepared;

@@ -12,7 +12,8 @@
 namespace jaxkern {
 namespace {
 
-std::vector<size_t> ParameterSizes(CUkernel handle) {
+std::optional<std::vector<size_t>> ParameterSizes(CUkernel handle) {
+  if (!Driver::Get().cuKernelGetParamInfo) return std::nullopt;
   std::vector<size_t> sizes;
   for (;;) {
     size_t offset, size;

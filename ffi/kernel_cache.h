@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 
+#include <optional>
 #include <vector>
 
 #include "steps.h"
@@ -11,7 +12,7 @@ namespace jaxkern {
 
 struct LoadedKernel {
   CUkernel handle;
-  std::vector<size_t> parameter_sizes;
+  std::optional<std::vector<size_t>> parameter_sizes;  // A driver before CUDA 12.4 cannot tell them.
 };
 
 // Returns the kernel, ready to launch on that device with that much dynamic shared memory. It is never unloaded,

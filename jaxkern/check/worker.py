@@ -21,7 +21,7 @@ from jaxkern.ops.options import options
 from jaxkern.plan.target import Target
 from jaxkern.runtime.device import default_platform, target_for
 
-_PACKAGES = ("jaxkern", "jax", "jaxlib", "numpy", "triton", "nvidia-cuda-nvrtc")
+_PACKAGES = ("jaxkern", "jax", "jaxlib", "numpy", "triton", "nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12")
 _UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 _DRIVER_VERSION = Path("/proc/driver/nvidia/version")
 

@@ -8,11 +8,12 @@ import re
 import threading
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jaxkern.compile import disk_cache, nvrtc, triton_compiler
+from jaxkern.compile.cuda_version import MissingCompilerError
 from jaxkern.kernels.sources import translation_unit
 from jaxkern.plan import tensor_memory
 from jaxkern.plan.launch import Kernel, Launch
@@ -91,6 +92,16 @@ def compile_launch(launch: Launch) -> Launch:
         )
     parameters = triton_compiler.parameters(launch, resources)
     return replace(launch, threads=resources["threads"], shared_bytes=resources["shared_bytes"], parameters=parameters)
+
+
+def missing_nvrtc(launches: Iterable[Launch]) -> str | None:
+    """What to install, if these launches need an NVRTC that suits the driver and there is none."""
+    try:
+        if not all(launch.kernel.triton for launch in launches):
+            nvrtc.identity()
+    except MissingCompilerError as error:
+        return str(error)
+    return None
 
 
 def _recipe(kernel: Kernel) -> tuple[list[Any], Callable[[], tuple[Any, ...]]]:

@@ -3,14 +3,28 @@
 import contextlib
 import ctypes
 import functools
+import importlib.metadata
 import signal
-import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-_LIBRARY = "nvidia/cu13/lib/libnvrtc.so.13"
+from jaxkern.compile import cuda_version
+from jaxkern.compile.cuda_version import CudaVersion, MissingCompilerError
+
+
+class _Wheel(NamedTuple):
+    name: str
+    library: str
+    oldest: CudaVersion
+
+
+_WHEELS = (
+    _Wheel("nvidia-cuda-nvrtc", "nvidia/cu13/lib/libnvrtc.so.13", CudaVersion(13, 0)),
+    # Earlier releases serialise the asynchronous products of attention and of many GEMMs.
+    _Wheel("nvidia-cuda-nvrtc-cu12", "nvidia/cuda_nvrtc/lib/libnvrtc.so.12", CudaVersion(12, 9)),
+)
 _SIGACTION_BYTES = 256  # More than any C library needs.
 _start_lock = threading.Lock()
 
@@ -22,27 +36,36 @@ class Output(NamedTuple):
 
 
 @functools.cache
-def _path() -> Path:
-    for folder in sys.path:
-        if (path := Path(folder, _LIBRARY)).is_file():
-            return path
-    raise RuntimeError("jaxkern compiles its kernels with NVRTC 13, which is missing: pip install nvidia-cuda-nvrtc")
+def _installed() -> tuple[Path, str]:
+    """The library and the release of the newest NVRTC whose cubins the driver can load."""
+    required = cuda_version.required()
+    wheels = [wheel for wheel in _WHEELS if wheel.oldest.major <= required.major]
+    for wheel in wheels:
+        for found in importlib.metadata.distributions(name=wheel.name):
+            path = Path(str(found.locate_file(wheel.library)))
+            if path.is_file() and CudaVersion.parse(found.version) >= wheel.oldest:
+                return path, found.version
+    name, _, oldest = wheels[0]
+    raise MissingCompilerError(
+        f"The CUDA kernels for a CUDA {required.major} driver need NVRTC {oldest} or a later {oldest.major}.x, "
+        f'which is missing: pip install "{name}>={oldest}"'
+    )
 
 
 @functools.cache
 def identity() -> str:
     """Tells one build of the compiler from another without loading it, which a hit in the cache has no time for."""
-    site_packages = _path().parents[_LIBRARY.count("/")]
-    releases = sorted(folder.name for folder in site_packages.glob("nvidia_cuda_nvrtc-*.dist-info"))
-    return f"{releases} {_path().stat().st_size}"
+    path, release = _installed()
+    return f"NVRTC {release} (build {path.stat().st_size})"
 
 
 @functools.cache
 def _library() -> ctypes.CDLL:
+    path, _ = _installed()
     # NVRTC opens its built-ins by bare name, which finds them only if they are loaded already.
-    for builtins in _path().parent.glob("libnvrtc-builtins.so.13.*"):
+    for builtins in path.parent.glob("libnvrtc-builtins.so.*"):
         ctypes.CDLL(str(builtins))
-    library = ctypes.CDLL(str(_path()))
+    library = ctypes.CDLL(str(path))
     library.nvrtcGetErrorString.restype = ctypes.c_char_p
     return library
 

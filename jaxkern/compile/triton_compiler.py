@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from jaxkern.compile import cuda_version
 from jaxkern.plan.launch import Kernel, Launch, Parameter, Scalar, TensorMap
 
 _DRIVER = "jaxkern.compile.triton_stages"
@@ -30,7 +31,8 @@ def identity() -> str:
 def inputs(kernel: Kernel) -> list[Any]:
     """Everything that decides what `compile_function` gives."""
     settings = sorted(item for item in os.environ.items() if item[0].startswith("TRITON_"))
-    return [identity(), settings, repr(kernel), _sources(kernel.source.rpartition(".")[0]), _sources(_DRIVER)]
+    sources = _sources(kernel.source.rpartition(".")[0]), _sources(_DRIVER)
+    return [identity(), cuda_version.required().major, settings, repr(kernel), *sources]
 
 
 @functools.cache

@@ -4,18 +4,18 @@ import re
 import subprocess
 from typing import Any
 
-import triton  # noqa: F401  # Starting at a submodule would deadlock with another thread that is importing Triton.
+import triton  # Starting at a submodule would deadlock with another thread that is importing Triton.
 from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
-from triton.backends.nvidia.compiler import CUDABackend, get_ptxas
+from triton.backends.nvidia.compiler import CUDABackend, get_ptxas, ptx_get_version
 from triton.compiler import ASTSource
 
+from jaxkern.compile import cuda_version
+from jaxkern.compile.cuda_version import PORTABLE_PTX, CudaVersion, MissingCompilerError
 from jaxkern.compile.triton_arguments import DTYPES, LANGUAGE_LOCK, Namespace, arguments, group, load_function
 from jaxkern.plan.launch import Constants, Kernel, Signature, Typed
 from jaxkern.plan.target import WARP_THREADS
 
-# A driver compiles no PTX that is newer than itself, and Triton would write the newest that its assembler knows.
-_PORTABLE_PTX_VERSION = 87
 _SWIZZLE_BYTES = (0, 32, 64, 128)
 _LINE_INFORMATION = re.compile(r"^\s*\.(?:loc|file)\s.*\n|^\s*\.section\s+\.debug_\w+\s*\{[^}]*\}", re.MULTILINE)
 
@@ -25,13 +25,16 @@ def run(kernel: Kernel) -> tuple[bytes, str, str, dict[str, Any]]:
     capability = int(kernel.arch.removeprefix("sm_").removesuffix("a"))
     target = GPUTarget("cuda", capability, WARP_THREADS)
     backend = CUDABackend(target)
+    assembler, release = _assembler(capability)
+    # A driver may have to compile the PTX of an arch that has successors, and reads none that is newer than itself.
+    ptx_release = release if kernel.arch.endswith("a") else min(release, PORTABLE_PTX)
     options = backend.parse_options(
         {
             "arch": f"sm{capability}",
             "num_warps": kernel.triton.warps,
             "num_stages": kernel.triton.stages,
             "maxnreg": kernel.triton.registers,
-            "ptx_version": None if kernel.arch.endswith("a") else _PORTABLE_PTX_VERSION,
+            "ptx_version": ptx_get_version(str(ptx_release)),
             "enable_fp_fusion": kernel.triton.contracts,
             "sanitize_overflow": False,
         }
@@ -54,7 +57,7 @@ def run(kernel: Kernel) -> tuple[bytes, str, str, dict[str, Any]]:
 
     # Line information holds paths, which would make equal kernels differ from one installation to the next.
     ptx = re.sub(rf"\b{metadata['name']}(?=\(|_param_\d)", kernel.name, _LINE_INFORMATION.sub("", module))
-    cubin, log = _assemble(kernel, ptx, get_ptxas(capability).path)
+    cubin, log = _assemble(kernel, ptx, assembler, release)
     resources = {
         "threads": metadata["num_warps"] * WARP_THREADS,
         "shared_bytes": metadata["shared"],
@@ -62,6 +65,18 @@ def run(kernel: Kernel) -> tuple[bytes, str, str, dict[str, Any]]:
         "tensor_maps": [[m["block_size"], _SWIZZLE_BYTES[m["swizzle"]]] for m in metadata["tensordesc_meta"] or ()],
     }
     return cubin, ptx, log, resources
+
+
+def _assembler(capability: int) -> tuple[str, CudaVersion]:
+    """The path and the release of a ptxas whose cubins the driver can load. Triton has two, and prefers one."""
+    major = cuda_version.required().major
+    for tool in (get_ptxas(capability), triton.knobs.nvidia.ptxas, triton.knobs.nvidia.ptxas_blackwell):
+        if (release := CudaVersion.parse(tool.version)).major <= major:
+            return tool.path, release
+    raise MissingCompilerError(
+        f"The Triton kernels for a CUDA {major} driver need a ptxas of that release, and Triton has none: "
+        f"pip install nvidia-cuda-nvcc-cu{major}, and name its bin/ptxas in TRITON_PTXAS_PATH"
+    )
 
 
 def _source(kernel: Kernel) -> ASTSource:
@@ -97,9 +112,11 @@ def _type_name(dtype: str) -> str:
     return str(DTYPES[dtype]).replace("uint", "u").replace("int", "i")
 
 
-def _assemble(kernel: Kernel, ptx: str, assembler: str) -> tuple[bytes, str]:
+def _assemble(kernel: Kernel, ptx: str, assembler: str, release: CudaVersion) -> tuple[bytes, str]:
     """Through pipes, so that a full disk stops nothing and a kill leaves nothing. ptxas would copy "-" to a file."""
     command = [assembler, "-v", f"--gpu-name={kernel.arch}", "/proc/self/fd/0", "-o", "/proc/self/fd/1"]
+    if release.major >= 13:  # Triton passes this too, to avoid a fault in these releases.
+        command.append("--regAllocOptLevel=2")
     # Leaving descriptors open lets Python spawn without a fork, which is unsafe beside JAX's threads.
     done = subprocess.run(command, input=ptx.encode(), capture_output=True, check=False, close_fds=False)
     log = done.stderr.decode()

@@ -6,6 +6,7 @@ from typing import Any, Generic
 import jax
 from jax.interpreters import mlir
 
+from jaxkern.compile.compiler import missing_nvrtc
 from jaxkern.dispatch.rules import Decision, P, Request
 from jaxkern.ops import jax_internals
 from jaxkern.ops.aliases import Keywords, Results
@@ -33,7 +34,8 @@ class Fusion(Composite, Generic[P]):
         return self._problem(**self._described(avals, call))
 
     def decide(self, avals: Sequence[Any], call: Call, target: Target) -> Decision | None:
-        return self._decide(self.problem(avals, call), target, call.policy.request)
+        decision = self._decide(self.problem(avals, call), target, call.policy.request)
+        return decision if decision and decision.plan and not missing_nvrtc(decision.plan.launches) else None
 
     def _lower_for_cuda(self, ctx: Any, *operands: Any, call: Call) -> Any:
         target = target_for("cuda", call.policy.options.target)

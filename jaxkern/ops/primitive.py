@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad, batching, mlir
 
-from jaxkern.compile.compiler import compile_launch
+from jaxkern.compile.compiler import compile_launch, missing_nvrtc
 from jaxkern.dispatch.rules import Decision, P, Request, Rules, describe_reasons
 from jaxkern.ops import jax_internals
 from jaxkern.ops.aliases import Keywords, Results, Tangents
@@ -296,10 +296,13 @@ class Operation(Transformable, Generic[P]):
         return self._rules.choose(self.problem(avals, call), target, request)
 
     def confirm(self, decision: Decision, call: Call) -> Decision:
-        """Triton that was not asked for gives way to XLA if it is missing, or cannot make kernels that fit the GPU."""
+        """A kernel that was not asked for gives way to XLA if its compiler is missing, or if Triton fails on it."""
         is_asked_for = call.policy.implementation is not None or call.policy.options.strict
-        if decision.plan is None or decision.implementation != "triton" or is_asked_for:
+        if decision.plan is None or is_asked_for:
             return decision
+        if decision.implementation != "triton":
+            missing = missing_nvrtc(decision.plan.launches)
+            return decision.withdrawn(missing) if missing else decision
         try:
             for launch in decision.plan.launches:
                 compile_launch(launch)
@@ -360,7 +363,9 @@ class Operation(Transformable, Generic[P]):
         chosen, decision = decision, self.confirm(decision, call)
         if decision.plan:
             return mlir.lower_fun(functools.partial(self._run_plan, decision.plan, target, call))(ctx, *operands)
-        if chosen.plan:
+        if chosen.plan and (missing := missing_nvrtc(chosen.plan.launches)):
+            _warn_of_missing_nvrtc(missing)
+        elif chosen.plan:
             _warn_once(self.name, self._fallback_cost, describe_reasons({chosen.rule: decision.declined[chosen.rule]}))
         elif self._fallback_cost and decision.is_fallback and target.is_cuda and call.policy.implementation is None:
             _warn_once(self.name, self._fallback_cost, describe_reasons(decision.declined))
@@ -371,6 +376,11 @@ class Operation(Transformable, Generic[P]):
 @functools.cache
 def _warn_once(operation: str, cost: str | None, reasons: str) -> None:
     warnings.warn(f"jaxkern.{operation} falls back to XLA{f', where {cost}' if cost else ''}:{reasons}", stacklevel=1)
+
+
+@functools.cache
+def _warn_of_missing_nvrtc(missing: str) -> None:
+    warnings.warn(f"jaxkern falls back to XLA, which is slower and takes more memory. {missing}", stacklevel=1)
 
 
 def _platforms(ctx: Any) -> Sequence[str]:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxkern.compile import cuda_version
 from jaxkern.compile.compiler import compile_kernel, compile_launch
 from jaxkern.plan.launch import Kernel, Launch, Step
 from jaxkern.plan.plan import BlockSummary, KeySpans, Plan, Reduction, Table
@@ -27,7 +28,8 @@ def _attributes(steps: tuple[Step, ...]) -> Mapping[str, Any]:
 def _image(kernel: Kernel) -> bytes:
     """PTX where the GPU may be a later one than was planned for. An arch that ends in "a" has no later ones."""
     compiled = compile_kernel(kernel)
-    if kernel.arch.endswith("a") or kernel.arch == device.local_arch():
+    driver_reads_ptx = cuda_version.required() >= cuda_version.PORTABLE_PTX
+    if kernel.arch.endswith("a") or kernel.arch == device.local_arch() or not driver_reads_ptx:
         return compiled.cubin
     return compiled.ptx.encode() + b"\0"
 

@@ -26,8 +26,8 @@ def default_platform() -> str:
 def _local_gpu() -> Target:
     if not (devices := _cuda_devices()):
         raise ValueError(
-            "jaxkern cannot plan for CUDA, since JAX sees no NVIDIA GPU. Install the driver and `jax[cuda13]`, or name "
-            f"one of {', '.join(NAMED_TARGETS)} in jaxkern.options(target=...)"
+            "jaxkern cannot plan for CUDA, since JAX sees no NVIDIA GPU. Install the driver and `jax[cuda13]` or "
+            f"`jax[cuda12]`, or name one of {', '.join(NAMED_TARGETS)} in jaxkern.options(target=...)"
         )
     return Target(*launcher.device_properties(devices[0].local_hardware_id))
 

@@ -1,11 +1,10 @@
-"""What the compiler says of a kernel that is slow or wrong, and what is said when there is no compiler."""
+"""What the compiler says of a kernel that is slow or wrong."""
 
 import importlib.metadata
-import sys
 
 import pytest
 
-from jaxkern.compile import compiler, nvrtc
+from jaxkern.compile import compiler, cuda_version, nvrtc
 from jaxkern.compile.compiler import compile_kernel
 
 # 1024 threads in each of two CTAs leave 32 registers a thread, for 48 values that are all live at once.
@@ -78,16 +77,5 @@ def test_a_constant_reaches_the_kernel_exactly(value, write_kernel):
 
 
 def test_the_compilers_identity_has_its_release():
-    assert importlib.metadata.version("nvidia-cuda-nvrtc") in nvrtc.identity()
-
-
-def test_without_nvrtc_there_is_one_error_that_says_what_to_install(write_kernel, monkeypatch):
-    kernel = write_kernel()
-    with monkeypatch.context() as patch:
-        patch.setattr(sys, "path", [])
-        for remembered in (nvrtc._path, nvrtc.identity, nvrtc._library):
-            remembered.cache_clear()
-        with pytest.raises(RuntimeError, match="NVRTC 13, which is missing: pip install nvidia-cuda-nvrtc") as raised:
-            compile_kernel(kernel)
-    assert raised.value.__context__ is None
-    assert compile_kernel(kernel).cubin, "the failure was remembered"
+    wheel = "nvidia-cuda-nvrtc-cu12" if cuda_version.required().major == 12 else "nvidia-cuda-nvrtc"
+    assert importlib.metadata.version(wheel) in nvrtc.identity()

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import jaxkern
-from jaxkern.compile import compiler, triton_compiler
+from jaxkern.compile import compiler, cuda_version, triton_compiler
 from jaxkern.compile.compiler import compile_kernel, compile_launch
 from jaxkern.plan.target import NAMED_TARGETS
 from jaxkern.runtime import call, device
@@ -176,10 +176,17 @@ def test_arguments_out_of_order_are_refused():
 
 @pytest.mark.smoke
 @pytest.mark.parametrize(
-    ("target", "present", "is_ptx"),
-    [(A100, "sm_80", False), (A100, "sm_90", True), (A100, None, True), (H100, None, False)],
+    ("target", "present", "driver", "is_ptx"),
+    [
+        (A100, "sm_80", "13.0", False),
+        (A100, "sm_90", "13.0", True),
+        (A100, None, "12.8", True),
+        (A100, None, "12.6", False),
+        (H100, None, "13.0", False),
+    ],
 )
-def test_a_plan_for_an_earlier_gpu_travels_as_ptx_that_any_cuda_13_driver_reads(monkeypatch, target, present, is_ptx):
+def test_a_plan_for_an_earlier_gpu_travels_as_ptx_if_the_driver_reads_it(monkeypatch, target, present, driver, is_ptx):
+    monkeypatch.setattr(cuda_version, "required", lambda: cuda_version.CudaVersion.parse(driver))
     monkeypatch.setattr(device, "local_arch", lambda: present)
     image = call._image(copy(target).kernel)
     assert image.startswith(b"\x7fELF") != is_ptx

@@ -1,31 +1,33 @@
 // A stand-in for libcuda.so.1 that logs what it is asked to do, and a wrapper that lets XLA's CPU backend call the
 // real handler. Device memory is host memory.
 //
-// An image is a line of text: an architecture, then the size of each parameter. Like the real driver, this one keeps
-// only a pointer to it, and finds that it is for another GPU only when it is first used on a device.
+// Like the real driver, this one keeps only a pointer to an image, and finds that it is for another GPU only when it is
+// first used on a device. It refuses what a driver of DRIVER_VERSION would.
 #include <cuda.h>
 
 #include <chrono>
 #include <cstring>
 #include <map>
 #include <mutex>
-#include <sstream>
 #include <string>
 #include <thread>
 #include <utility>
 #include <vector>
 
+#include "images.h"
 #include "xla/ffi/api/ffi.h"
+
+#ifndef DRIVER_VERSION
+#define DRIVER_VERSION 13000
+#endif
 
 struct CUlib_st {
   const char* image;
 };
 
-struct CUkern_st {
+struct CUkern_st : Image {
   std::string name;
   const char* image;
-  int architecture;
-  std::vector<size_t> parameter_sizes;
   std::map<CUdevice, unsigned> shared_limits;
 };
 
@@ -100,12 +102,19 @@ std::string DescribeParameter(const void* parameter, size_t size) {
 
 CUresult cuInit(unsigned) { return Call(__func__).status; }
 
+CUresult cuDriverGetVersion(int* version) {
+  *version = DRIVER_VERSION;
+  return CUDA_SUCCESS;
+}
+
 CUresult cuGetErrorName(CUresult status, const char** name) {
   switch (status) {
     case CUDA_ERROR_INVALID_VALUE: *name = "CUDA_ERROR_INVALID_VALUE"; return CUDA_SUCCESS;
     case CUDA_ERROR_OUT_OF_MEMORY: *name = "CUDA_ERROR_OUT_OF_MEMORY"; return CUDA_SUCCESS;
     case CUDA_ERROR_INVALID_DEVICE: *name = "CUDA_ERROR_INVALID_DEVICE"; return CUDA_SUCCESS;
     case CUDA_ERROR_NO_BINARY_FOR_GPU: *name = "CUDA_ERROR_NO_BINARY_FOR_GPU"; return CUDA_SUCCESS;
+    case CUDA_ERROR_INVALID_IMAGE: *name = "CUDA_ERROR_INVALID_IMAGE"; return CUDA_SUCCESS;
+    case CUDA_ERROR_UNSUPPORTED_PTX_VERSION: *name = "CUDA_ERROR_UNSUPPORTED_PTX_VERSION"; return CUDA_SUCCESS;
     default: *name = nullptr; return CUDA_ERROR_INVALID_VALUE;
   }
 }
@@ -139,25 +148,28 @@ CUresult cuLibraryLoadData(CUlibrary* library, const void* image, CUjit_option*,
 }
 
 CUresult cuLibraryGetKernel(CUkernel* kernel, CUlibrary library, const char* name) {
-  std::istringstream image(library->image);
-  std::string architecture;
-  image >> architecture;
-  *kernel = new CUkern_st{name, library->image, std::stoi(architecture.substr(std::strlen("sm_"))), {}, {}};
-  for (size_t size; image >> size;) (*kernel)->parameter_sizes.push_back(size);
+  const Image image = ReadImage(library->image);
+  const int own = DRIVER_VERSION / 1000 * 10 + DRIVER_VERSION % 1000 / 10;
+  if (image.kind == Image::kPtx && image.release > own) return CUDA_ERROR_UNSUPPORTED_PTX_VERSION;
+  if (image.release / 10 > own / 10) return CUDA_ERROR_INVALID_IMAGE;
+  *kernel = new CUkern_st{image, name, library->image, {}};
   return Call(__func__).status;
 }
 
+#if DRIVER_VERSION >= 12040
 CUresult cuKernelGetParamInfo(CUkernel kernel, size_t index, size_t*, size_t* size) {
   if (index >= kernel->parameter_sizes.size()) return CUDA_ERROR_INVALID_VALUE;
   *size = kernel->parameter_sizes[index];
   return Call(__func__).status;
 }
+#endif
 
 CUresult cuKernelSetAttribute(CUfunction_attribute attribute, int value, CUkernel kernel, CUdevice device) {
   Call call(__func__);
   call.Number("device", device - kFirstHandle).Number("value", value);
   if (call.status) return call.status;
-  if (kernel->architecture != 10 * kMajor[device - kFirstHandle]) return CUDA_ERROR_NO_BINARY_FOR_GPU;
+  const int later_by = 10 * kMajor[device - kFirstHandle] - kernel->architecture;
+  if (kernel->kind == Image::kPtx ? later_by < 0 : later_by != 0) return CUDA_ERROR_NO_BINARY_FOR_GPU;
   if (attribute != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) return CUDA_ERROR_INVALID_VALUE;
   if (value > kSharedBytes) return CUDA_ERROR_INVALID_VALUE;
   kernel->shared_limits[device] = value;
@@ -193,7 +205,9 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
   const auto kernel = reinterpret_cast<CUkernel>(function);
   const unsigned grid[] = {config->gridDimX, config->gridDimY, config->gridDimZ};
   const unsigned block[] = {config->blockDimX, config->blockDimY, config->blockDimZ};
-  call.Text("kernel", kernel->name).Text("image", kernel->image).Number("device", config->hStream->ordinal);
+  const char* const images[] = {kernel->image, "cubin", "PTX"};
+  call.Text("kernel", kernel->name).Text("image", images[kernel->kind]).Number("release", kernel->release);
+  call.Number("device", config->hStream->ordinal);
   call.Numbers("grid", grid, 3).Numbers("block", block, 3).Number("shared_bytes", config->sharedMemBytes);
 
   Record attributes;
