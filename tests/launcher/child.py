@@ -6,7 +6,7 @@ import json
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -72,6 +72,12 @@ def run(attributes, device=0):
 
 def run_exported(serialized):
     return _observe(lambda: jax.export.deserialize(serialized).call(*_operands_on(0)))
+
+
+def run_exported_for_cuda(serialized, *arguments):
+    """No kernel runs, so the result is garbage."""
+    exported = replace(jax.export.deserialize(serialized), platforms=("cpu",))
+    return _observe(lambda: jax.tree.leaves(exported.call(*arguments)))
 
 
 def run_in_threads(attributes, devices, repeats):
