@@ -13,12 +13,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxkern.dispatch.gemm import GEMM_RULES
 from jaxkern.ops.aliases import Keywords, Results, Tangents
 from jaxkern.ops.arguments import named_algorithm
-from jaxkern.ops.arrays import accumulator_type, is_narrow_float, sum_to
+from jaxkern.ops.arrays import accumulator_type, is_narrow_float, sum_to, widen
 from jaxkern.ops.dots import summed_in
+from jaxkern.ops.float16_range import as_kernel_sees, cotangent_type, range_settings
 from jaxkern.ops.gemm_primitive import GEMM
 from jaxkern.ops.layout import Signature
 from jaxkern.ops.options import Options
@@ -75,8 +77,10 @@ class _Product:
 
 
 def _reference(
-    *, a: jax.Array, b: jax.Array, subscripts: Subscripts, out_dtype: Any, precision: Any
+    *, a: jax.Array, b: jax.Array, subscripts: Subscripts, out_dtype: Any, precision: Any, in_float16: bool = False
 ) -> list[jax.Array]:
+    if in_float16:
+        a, b = widen(a), widen(b)
     product = _Product(subscripts, a.shape, b.shape)
     batch = [name for name in product.out if name in product.a and name in product.b]
     depth = [name for name in product.a if name not in product.out]
@@ -95,7 +99,11 @@ def _summed_type(dtype: Any, out_dtype: Any) -> Any:
     return out_dtype if is_exact else accumulator_type(dtype, out_dtype)
 
 
-def _problem(*, a: Array, b: Array, subscripts: Subscripts, out_dtype: Any, precision: Any) -> GemmProblem:
+def _problem(
+    *, a: Array, b: Array, subscripts: Subscripts, out_dtype: Any, precision: Any, in_float16: bool = False
+) -> GemmProblem:
+    if in_float16:
+        a, b, out_dtype = as_kernel_sees(a, b)
     product = _Product(subscripts, a.shape, b.shape)
     is_swapped, left, right, out = product.arrangement()
     a, b = (b, a) if is_swapped else (a, b)
@@ -151,6 +159,8 @@ def _transpose(
     other = keywords[other_name]
     if is_narrow_float(other.dtype):  # Its range would not do for a cotangent.
         other = other.astype(cotangent.dtype)
+    dtype = np.dtype(np.float16) if keywords.get("in_float16") else other.dtype
+    cotangent = sum_to(cotangent, cotangent.shape, cotangent_type(cotangent, dtype))
 
     # A gradient may be summed over batch axes, so they get names too.
     shapes = {name: aval.shape, other_name: other.shape}
@@ -160,11 +170,12 @@ def _transpose(
     own_axes, other_axes = getattr(product, name), getattr(product, other_name)
     (gradient,) = contract(
         replace(policy, layout=policy.layout and policy.layout.renamed(names)),
-        a=sum_to(cotangent, cotangent.shape, other.dtype).reshape(product.shape(product.out)),
+        a=cotangent.reshape(product.shape(product.out)),
         b=other.reshape(product.shape(other_axes)),
         subscripts=Subscripts(*(tuple(names.get(x, x) for x in axes) for axes in (product.out, other_axes, own_axes))),
         out_dtype=aval.dtype,
         precision=keywords["precision"],
+        **range_settings(dtype, cotangent, other),
     )
     return {name: gradient.reshape(aval.shape)}
 

@@ -11,9 +11,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxkern.ops.aliases import Keywords, Results, Tangents
 from jaxkern.ops.arrays import accumulator_type, is_narrow_float, padded_shape, spread, sum_to
+from jaxkern.ops.float16_range import cotangent_type, range_settings
 from jaxkern.ops.gemm_primitive import GROUPS, PRODUCTS, RANKS, batch_of, product
 from jaxkern.ops.gemm_reference import count_results
 from jaxkern.ops.gemm_sharding import NO_ACTIVATION, ungated
@@ -165,20 +167,22 @@ def _gradient(
     layout = policy.layout and policy.layout.renamed({rows: "m", columns: "n", depth: "k"})
     policy = replace(policy, layout=layout, follows_gate=policy.follows_gate and name == "a")
 
-    gradient = None
+    gradient, dtype = None, np.dtype(np.float16) if keywords.get("in_float16") else aval.dtype
     for cotangent, other_name in terms:
         # Along an axis that only the other operands have, this product was broadcast.
         batch = batch_of(keywords | {name: aval}, (name, other_name, f"{other_name}_scales", *GROUPS))
         batch = (*batch[: len(batch) - folded_axes], *[1] * folded_axes)
-        d_product = sum_to(cotangent, (*batch, *cotangent.shape[-3 if ragged == "k" else -2 :]), aval.dtype)
+        shape = (*batch, *cotangent.shape[-3 if ragged == "k" else -2 :])
+        d_product = sum_to(cotangent, shape, cotangent_type(cotangent, dtype))
         sides = Factor(d_product, False), Factor.of(keywords, other_name).transposed()
         left, right = sides if name == "a" else sides[::-1]
         if is_flipped:
             left, right = right.transposed(), left.transposed()
         if not ragged:
-            left, right, count = _fold_into_contraction(left, right, wanted)
+            left, right, count = _fold_into_contraction(left, right, wanted, dtype)
             settings = {"precision": keywords["precision"]} | ({"folded_axes": count} if count else {})
-        gradient = summed_product(policy, left.keywords("a") | right.keywords("b") | settings, wanted, gradient)
+        operands = left.keywords("a") | right.keywords("b") | range_settings(dtype, left.array, right.array)
+        gradient = summed_product(policy, operands | settings, wanted, gradient)
     assert gradient is not None
     return gradient.mT if keeps_rows else gradient
 
@@ -195,7 +199,7 @@ def summed_product(policy: Policy, keywords: Keywords, aval: Any, addend: jax.Ar
     return summed if addend is None else summed + addend
 
 
-def _fold_into_contraction(left: Factor, right: Factor, aval: Any) -> tuple[Factor, Factor, int]:
+def _fold_into_contraction(left: Factor, right: Factor, aval: Any, dtype: Any) -> tuple[Factor, Factor, int]:
     """Makes further terms of the contraction out of the last batch axes, as far as `aval` has size 1 along them.
 
     That costs nothing if both arrays have the contraction down their rows. A vector can be read either way. Any other
@@ -207,11 +211,12 @@ def _fold_into_contraction(left: Factor, right: Factor, aval: Any) -> tuple[Fact
     folded = math.prod(batch[first:])
     depth = folded * left.array.shape[-2 if left.is_transposed else -1]
     sides = (left.transposed(), right)  # Each is now `[k, width]` as it is read.
-    copied = [x for x in sides if x.array.dtype != aval.dtype or (x.is_transposed and 1 not in x.array.shape[-2:])]
+    copied = [x for x in sides if is_narrow_float(x.array.dtype) or (x.is_transposed and 1 not in x.array.shape[-2:])]
     product_bytes = math.prod((*batch, *aval.shape[-2:])) * accumulator_type(aval.dtype).itemsize
     if folded == 1 or depth > MAX_AXIS or sum(x.array.size for x in copied) * aval.dtype.itemsize > product_bytes:
         return left, right, 0
-    first_array, second_array = (side.expanded(aval.dtype) for side in sides)
+    of_fp8 = jnp.float32 if dtype == jnp.float16 else dtype  # A scaled value may lie outside fp16's range.
+    first_array, second_array = (x.expanded(of_fp8 if is_narrow_float(x.array.dtype) else x.array.dtype) for x in sides)
     return Factor(first_array, True), Factor(second_array, False), len(batch) - first
 
 

@@ -21,9 +21,12 @@ from jaxkern.ops.aliases import Keywords, Results
 from jaxkern.ops.arguments import named_algorithm, needs_full_precision
 from jaxkern.ops.arrays import accumulator_type
 from jaxkern.ops.dots import summed_in
+from jaxkern.ops.float16_range import as_kernel_sees, rescaled_product
 from jaxkern.ops.gemm_sharding import GEMM_SHARDING, ungated
-from jaxkern.ops.primitive import Operation, Policy
+from jaxkern.ops.primitive import Call, Operation, Policy
+from jaxkern.plan.plan import Plan
 from jaxkern.plan.problem import GEMM_OPERANDS, Array, GemmProblem
+from jaxkern.plan.target import Target
 
 GROUPS = ("group_sizes", "first_row")
 
@@ -44,7 +47,12 @@ def batch_of(keywords: Keywords, names: Iterable[str] = GEMM_OPERANDS) -> tuple[
     return np.broadcast_shapes(*(shape[: max(len(shape) - ranks[name], 0)] for name, shape in shapes.items()))
 
 
-def describe_product(*, out_dtype: np.dtype[Any], precision: Any, folded_axes: int = 0, **fields: Any) -> GemmProblem:
+def describe_product(
+    *, out_dtype: np.dtype[Any], precision: Any, folded_axes: int = 0, in_float16: bool = False, **fields: Any
+) -> GemmProblem:
+    if in_float16:
+        fields["a"], fields["b"], out_dtype = as_kernel_sees(fields["a"], fields["b"])
+        fields["residual"] = None
     if folded_axes:
         first = -2 - folded_axes
         for name, x in (("a", fields["a"]), ("b", fields["b"])):
@@ -70,6 +78,7 @@ def _reference(*, a: jax.Array, b: jax.Array, folded_axes: int = 0, **keywords: 
     wide, depths = accumulator_type(a.dtype, keywords["out_dtype"]), string.ascii_uppercase[: folded_axes + 1]
     subscripts = f"...{depths}m,...{depths}n->...mn"
     multiply = functools.partial(jnp.einsum, subscripts, precision=keywords["precision"])
+    a, b = (a, b) if a.dtype == b.dtype else (a.astype(wide), b.astype(wide))
     total = summed_in(wide, multiply, a, b, gemm_reference.type_before_epilogue(keywords, wide))
     total = jnp.expand_dims(total, range(-2 - folded_axes, -2))
     return gemm_reference.epilogue(keywords, total)  # A gradient's own derivatives have a residual.
@@ -95,8 +104,15 @@ def _types(keywords: Mapping[str, Any]) -> Keywords:
     return {name: getattr(x, "aval", x) for name, x in keywords.items()}
 
 
+class _Product(Operation[GemmProblem]):
+    def _run_plan(self, plan: Plan, target: Target, call: Call, *operands: jax.Array) -> Results:
+        if "in_float16" in dict(call.settings):
+            return rescaled_product(functools.partial(self, call.policy), self._full_keywords(operands, call))
+        return super()._run_plan(plan, target, call, *operands)
+
+
 def _ragged_dot(ragged: str) -> Operation[GemmProblem]:
-    return Operation(
+    return _Product(
         RAGGED_DOT_RULES,
         RANKS[ragged],
         ragged_reference.ragged_dot,
@@ -107,7 +123,7 @@ def _ragged_dot(ragged: str) -> Operation[GemmProblem]:
     )
 
 
-GEMM = Operation(
+GEMM: Operation[GemmProblem] = _Product(
     GEMM_RULES,
     RANKS[None],
     _reference,

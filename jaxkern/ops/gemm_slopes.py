@@ -96,7 +96,8 @@ def _bare_product_behind(cotangent: jax.Array) -> tuple[Policy, Keywords] | None
         return None
     call = equation.params["call"]
     keywords = call.keywords(equation.in_tracers)
-    is_bare = call.operand_names == ("a", "b") and not (keywords["activation"] or "folded_axes" in keywords)
+    is_bare = call.operand_names == ("a", "b") and not keywords["activation"]
+    is_bare &= keywords.keys().isdisjoint(("folded_axes", "in_float16"))
     if not (is_bare and call.policy.follows_gate) or call.policy.layout:
         return None
     return replace(call.policy, follows_gate=False), keywords

@@ -249,7 +249,7 @@ def test_an_integer_result_is_truncated_and_has_no_gradient():
 
 
 @pytest.mark.parametrize("out_dtype", [None, jnp.bool_, jnp.int32, jnp.float32])
-def test_a_product_of_booleans_is_logical(out_dtype):
+def test_a_product_of_booleans_is_logical_or_a_count_as_its_type_says(out_dtype):
     a, b = LAYER["a"] > 0, LAYER["b"] > 0
-    expected = (a @ b).astype(out_dtype or bool)
+    expected = a.astype(out_dtype or bool) @ b.astype(out_dtype or bool)
     np.testing.assert_array_equal(jaxkern.gemm(a, b, out_dtype=out_dtype), expected, strict=True)
