@@ -2,6 +2,7 @@
 #
 #   make demo     a transformer block through gemm and attention
 #   make test     the tests, against the built wheel; with a GPU, its tests too
+#   make record   the GPU tests alone, on a Hopper GPU with 80 GB, which writes tests/gpu-record.json
 #   make stress   random, hostile, repeated and huge calls, which need a Hopper GPU
 #   make sanitize compute-sanitizer over each kernel family, which needs a GPU
 #   make fuzz     damaged calls to the launcher, under AddressSanitizer and UBSan
@@ -44,10 +45,10 @@ $(UV) pip install --quiet --python $1 --constraint .ci/$2.txt --reinstall-packag
 	$(foreach extra,$3 $(CUDA),"$$(ls build/wheel/*.whl)[$(extra)]") build/wheel/*.whl
 endef
 
-.PHONY: demo test stress sanitize fuzz bench lint compat compat-oldest compat-newest compat-flax compat-cuda12 clean
+.PHONY: demo test record stress sanitize fuzz bench lint compat compat-oldest compat-newest compat-flax compat-cuda12 clean
 
 # Goals that share .venv/ cannot run side by side.
-ifneq ($(word 2,$(filter demo test stress sanitize fuzz bench lint,$(MAKECMDGOALS))),)
+ifneq ($(word 2,$(filter demo test record stress sanitize fuzz bench lint,$(MAKECMDGOALS))),)
 .NOTPARALLEL:
 endif
 
@@ -58,6 +59,10 @@ demo: build/wheel/built
 test: build/wheel/built
 	$(call install,.venv,pinned,test)
 	$(FROM_WHEEL) .venv/bin/python -m pytest --numprocesses $(WORKERS) $(ARGS)
+
+record: build/wheel/built
+	$(call install,.venv,pinned,test)
+	$(FROM_WHEEL) .venv/bin/python -m pytest -m gpu --triton=0.5 --numprocesses auto --maxprocesses 14 $(ARGS)
 
 stress: build/wheel/built
 	$(call install,.venv,pinned,test)

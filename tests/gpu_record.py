@@ -15,7 +15,7 @@ import jax
 import pytest
 
 RECORD = Path("tests/gpu-record.json")
-SOURCES = ("kernels", "jaxkern/plan", "jaxkern/dispatch", "jaxkern/compile", "jaxkern/runtime", "ffi")
+SOURCES = ("jaxkern", "kernels", "ffi")
 PACKAGES = ("jax", "jaxlib", "numpy", "triton", "nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12")
 NARROWING_OPTIONS = (
     *("keyword", "deselect", "ignore", "ignore_glob", "lf", "stepwise", "collectonly", "setuponly"),
@@ -24,7 +24,7 @@ NARROWING_OPTIONS = (
 
 
 def hash_sources(root):
-    """A hash of the names and contents of everything that decides what runs on the GPU."""
+    """A hash of the names and contents of all of the package's files."""
     digest = hashlib.sha256()
     names = (path.relative_to(root) for folder in SOURCES for path in (root / folder).rglob("*") if path.is_file())
     for name in sorted(names):
@@ -41,7 +41,7 @@ def describe(root):
     verdict = "are unchanged" if record["sources"] == hash_sources(root) else "HAVE CHANGED"
     return (
         f"GPU record: {record['passed']} passed and {record['failed']} failed on {record['card']}, {record['date']}. "
-        f"The sources of what runs there {verdict} since."
+        f"The package's sources {verdict} since."
     )
 
 
@@ -73,7 +73,8 @@ class GpuRecorder:
 
     def pytest_runtest_logreport(self, report):
         decisive = report.when == "call" or not report.passed
-        if "gpu" in report.keywords and decisive and self.outcomes.get(report.nodeid) != "failed":
+        has_crashed = report.when == "???"  # xdist's report of a worker's death has no keywords.
+        if ("gpu" in report.keywords or has_crashed) and decisive and self.outcomes.get(report.nodeid) != "failed":
             self.outcomes[report.nodeid] = report.outcome
 
     def pytest_sessionfinish(self, session, exitstatus):

@@ -36,6 +36,7 @@ def test_without_a_gpu_it_says_what_was_compiled_and_what_was_run(tmp_path, monk
 
 
 @pytest.mark.gpu
+@pytest.mark.huge(starts_process=True)
 def test_on_a_gpu_it_runs_the_kernels_and_times_them_beside_the_peers(tmp_path, monkeypatch):
     done = run_demo(tmp_path, monkeypatch)
     assert done.returncode == 0, done.stderr

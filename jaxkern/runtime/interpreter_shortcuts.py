@@ -30,7 +30,13 @@ _ARITHMETIC: Mapping[str, tuple[Callable[[Values, Values], Values], tuple[str, .
     "or": (np.bitwise_or, _BITS),
     "xor": (np.bitwise_xor, _BITS),
 }
-_COMPARISONS = {"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal, "eq": np.equal}
+_COMPARISONS: Mapping[str, Callable[[Values, Values], Values]] = {
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+    "eq": np.equal,
+}
 
 _initialise, _initialise_block_type = tl.tensor.__init__, tl.block_type.__init__
 _block_types: dict[tuple[str, tuple[int, ...]], dict[str, Any]] = {}

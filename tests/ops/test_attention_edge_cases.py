@@ -117,6 +117,7 @@ def test_a_batch_of_65536_is_right_in_every_row(implementation):
 
 
 @pytest.mark.gpu
+@pytest.mark.huge
 @pytest.mark.parametrize("implementation", ["cuda", pytest.param("triton", marks=pytest.mark.triton)], indirect=True)
 def test_the_last_rows_of_buffers_over_2_to_the_31_elements_are_right(implementation):
     last, _, _ = attention_operands(128, 128, batch=3)

@@ -269,6 +269,7 @@ def test_repeats_give_the_same_bits():
 
 
 @pytest.mark.gpu
+@pytest.mark.huge
 @pytest.mark.parametrize("implementation", ["cuda", pytest.param("triton", marks=pytest.mark.triton)], indirect=True)
 def test_the_last_rows_of_buffers_over_2_to_the_31_elements_are_right(implementation):
     last_rows, b = gemm_operands(300, 128, 128)

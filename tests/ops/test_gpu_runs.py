@@ -45,6 +45,8 @@ pytestmark = pytest.mark.skipif("NO_CARD" in os.environ, reason="no card")
 @pytest.mark.gpu
 @pytest.mark.parametrize("right", [False, True, True])
 def test_on_the_card(right):
+    if not right and "CRASH" in os.environ:
+        os._exit(1)
     assert right
 
 def test_on_the_host():
@@ -80,6 +82,19 @@ def test_a_full_run_is_recorded_and_speaks_for_the_sources_until_they_change(pro
     assert "are unchanged" in gpu_record.describe(project)
     (project / "kernels/kernel.cu").write_text("// Another kernel.")
     assert "HAVE CHANGED" in gpu_record.describe(project)
+
+
+@pytest.mark.parametrize("name", ["jaxkern/ops/gemm.py", "jaxkern/flax.py", "kernels/include/tma.cuh", "ffi/steps.cc"])
+def test_the_hash_covers_all_of_the_package(project, name):
+    before = gpu_record.hash_sources(project)
+    (project / name).parent.mkdir(parents=True, exist_ok=True)
+    (project / name).touch()
+    assert gpu_record.hash_sources(project) != before
+
+
+@pytest.mark.slow
+def test_a_test_that_kills_its_worker_is_recorded_as_failed(project):
+    assert "2 passed and 1 failed" in run_pytest(project, "-n 1", CRASH="1")
 
 
 @pytest.mark.slow

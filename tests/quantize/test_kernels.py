@@ -136,6 +136,7 @@ def test_the_longest_rows(shape):
 
 
 @pytest.mark.gpu
+@pytest.mark.huge
 @pytest.mark.parametrize("name", ["cuda", "triton"])
 def test_offsets_past_32_bits(name):
     corner = uneven((128, 256))

@@ -104,6 +104,7 @@ def test_long_and_very_uneven_sequences_are_split_and_repeat_their_bits(page_siz
 
 
 @pytest.mark.gpu
+@pytest.mark.huge
 @pytest.mark.parametrize(("q_len", "page_size"), [(1, 16), (1, 3), (140, 16)])
 def test_the_last_pages_of_a_pool_of_over_2_to_the_31_elements(q_len, page_size):
     call = padded_call(q_len, 300, (300, 150), page_size=page_size, head_size=128, **AT_END)

@@ -8,18 +8,16 @@ small problem of their own, gradients included.
 """
 
 import argparse
-import fcntl
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jaxkern
-from tests import checks, oracle
+from tests import checks, huge_tests, oracle
 from tests.products import layer
 from tests.quantize.blocks import assert_quantized
 
@@ -236,8 +234,7 @@ def check(huge, implementations):
     for implementation in implementations:
         print(implementation, flush=True)
         compiled = jax.jit(huge.function(implementation)).lower(huge.seeds).compile()
-        with Path(__file__).open() as lock:  # One call at a time holds its memory, of up to 30 GiB.
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with huge_tests.lock():  # One call at a time holds its memory, of up to 30 GiB.
             results = jax.device_get(compiled(huge.seeds))
         huge.verify(results, huge.sampled())
 

@@ -1,12 +1,12 @@
 """No offset wraps in a buffer of over 2^31 elements, and attention is right over 262,144 keys."""
 
-import os
 import subprocess
 import sys
 
 import pytest
 
 import jaxkern
+from tests import huge_tests
 from tests.stress import huge
 
 pytestmark = pytest.mark.stress
@@ -23,7 +23,5 @@ def test_sampled_rows_match_float64(name, is_rehearsal):
             jaxkern.explain(call.function(implementation), call.seeds, target="h100")
         huge.check(huge.CALLS[name](huge.REHEARSED_LIMIT), ["xla"])
         return
-    # This allocator gives memory back as soon as a call ends.
-    environment = {"PYTHONPATH": os.pathsep.join(sys.path), "XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
     command = [sys.executable, "-m", huge.__name__, name]
-    subprocess.run(command, env=os.environ | environment, timeout=SECONDS, check=True)
+    subprocess.run(command, env=huge_tests.child_environment(), timeout=SECONDS, check=True)
