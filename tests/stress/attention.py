@@ -1,14 +1,31 @@
 """Random cases of `attention`: masks and modifiers, gradients, short queries, pages and packed queries."""
 
 import functools
+from dataclasses import replace
+
+import numpy as np
 
 import jaxkern
+from bench import errors, hard_inputs
 from tests import checks, oracle
+from tests.accuracy.checks import assert_accurate
 from tests.masks.draws import draw_problem
+from tests.masks.inputs import slopes
 from tests.serving.inputs import AT_END, modifiers, oracle_arguments, packed_call, padded_call
+from tests.stress import values
 from tests.stress.case import Case
+from tests.stress.placement import Placement
 
 DROPOUT = ("dropout_rate", "dropout_key", "broadcast_dropout")
+CANCELLING = hard_inputs.dominant_first_key, hard_inputs.previous_key, hard_inputs.offset_channels
+HUGE = (
+    hard_inputs.tied_scores,
+    functools.partial(hard_inputs.left_padding, hidden=None),
+    *(
+        functools.partial(make, bias_type=np.float32)
+        for make in (hard_inputs.left_padding, hard_inputs.hidden_context, hard_inputs.forced_keys)
+    ),
+)
 
 
 def forward_case(call, dispatch, *, return_residual=True):
@@ -27,6 +44,11 @@ def gradient_case(call, dispatch, *, return_residual=True):
     arguments = call | {"d_output": d_output, "d_residual": d_residual}
     verify = functools.partial(checks.assert_both_passes_close, **arguments)
     return Case(checks.both_passes, arguments, verify, *dispatch)
+
+
+def _random_forward_case(draw, call):
+    call = values.attention_call(draw.aside("values"), call)
+    return forward_case(call, draw.dispatch, return_residual=draw.chance(0.7))
 
 
 def _head_size(draw):
@@ -93,7 +115,7 @@ def _serving(draw, q_len, **kind):
     batch = draw.between(1, max(2, 160 // heads[0] // -(-q_len // 16)))
     most_keys = 16_000 // (batch * heads[0] * -(-q_len // 64))
     call = _served_call(draw, batch, heads, q_len, draw.size(max(8, most_keys // 8), max(40, most_keys)), **kind)
-    return forward_case(call, draw.dispatch, return_residual=draw.chance(0.7))
+    return _random_forward_case(draw, call)
 
 
 def _page_size(draw):
@@ -101,16 +123,49 @@ def _page_size(draw):
 
 
 def masked(draw):
-    return forward_case(_masked_call(draw), draw.dispatch, return_residual=draw.chance(0.7))
+    return _random_forward_case(draw, _masked_call(draw))
 
 
 def crowded(draw):
-    return forward_case(_crowded_call(draw), draw.dispatch, return_residual=draw.chance(0.7))
+    return _random_forward_case(draw, _crowded_call(draw))
 
 
 def gradients(draw):
     call = _crowded_call(draw) if draw.chance(0.2) else _masked_call(draw)
     return gradient_case(call, draw.dispatch, return_residual=draw.chance(0.5))
+
+
+def hard(draw):
+    """Both passes on a hard input of any shape, held to three times stock's error."""
+    kv_heads, queries = draw.pick(1, 2), draw.size(64, 600)
+    sizes = {"kv_heads": kv_heads, "heads": kv_heads * draw.pick(1, 2, 3), "head_size": max(32, _head_size(draw))}
+    shape = hard_inputs.Shape(draw.dtype, queries, queries + draw.pick(0, 0, draw.between(1, 1500)), **sizes)
+    make = draw.pick(*CANCELLING, *CANCELLING, *HUGE)
+    call = make(shape)
+    if draw.chance(0.2):
+        call = replace(call, value=values.with_outliers(draw, call.value))
+    # A soft cap would flatten huge scores, and beside them or a huge bias, float32 has no room for ALiBi's term.
+    if make in CANCELLING:
+        extra = draw.pick({}, {"softcap": 50.0}, {"sinks": slopes(shape.heads)}, {"alibi_slopes": slopes(shape.heads)})
+        call = replace(call, options=call.options | extra)
+
+    def verify(results):
+        output, gradients = results
+        found = output, gradients["query"], gradients["key"], gradients["value"]
+        assert_accurate(call, dict(zip(errors.RESULTS, found, strict=True)))
+
+    tensors = {"query": call.query, "key": call.key, "value": call.value, "d_output": call.d_output, "d_residual": None}
+    return Case(
+        checks.both_passes, tensors | call.options | {"wanted": ("query", "key", "value")}, verify, *draw.dispatch
+    )
+
+
+def in_place(draw):
+    """The output takes the place of the keys or the values, which later waves of tiles still need."""
+    length, heads = draw.size(260, 520), draw.between(4, 16)
+    call = padded_call(length, length, batch=-(-70 // heads), heads=(heads, heads), dtype=draw.dtype, seed=draw.seed)
+    case = _random_forward_case(draw, call | {"is_causal": draw.chance(0.5)})
+    return replace(case, placement=Placement.drawn(draw, ["first", "last"]))
 
 
 def short(draw):

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxkern
+from tests.stress.placement import Placement
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Case:
     verify: Callable
     implementation: str | None = "cuda"
     options: dict = field(default_factory=dict)
+    placement: Placement | None = None
 
     @property
     def arrays(self):
@@ -44,12 +46,13 @@ class Case:
         function = jax.jit(self.function(choose(self.implementation)))
         with jaxkern.options(**self.options):
             for _ in range(calls):
-                results = function(self.arrays)
+                results = self.placement.run(function, self.arrays) if self.placement else function(self.arrays)
         self.verify(jax.device_get(results))
 
     def __str__(self):
         arguments = ", ".join(f"{name}={describe(x)}" for name, x in self.arguments.items())
-        return f"{self.operation.__name__}({arguments}, implementation={self.implementation!r}) under {self.options}"
+        call = f"{self.operation.__name__}({arguments}, implementation={self.implementation!r})"
+        return f"{call} under {self.options}" + (f" in {self.placement}" if self.placement else "")
 
 
 def _is_array(x):
@@ -73,6 +76,10 @@ class Chooser:
     def __init__(self, name):
         self.seed = zlib.crc32(name.encode()) >> 1
         self.rng = np.random.default_rng(self.seed)
+
+    def aside(self, subject):
+        """Choices that leave this one's alone, so that they change no case's shapes."""
+        return Chooser(f"{self.seed} {subject}")
 
     def pick(self, *choices):
         return choices[self.rng.integers(len(choices))]

@@ -1,12 +1,16 @@
 """The random cases by name. A name such as `skinny-17` decides everything about its case."""
 
+from dataclasses import replace
+
 from tests.stress import attention, products
 from tests.stress.case import Chooser
+from tests.stress.placement import Placement
 
 # Compiling is most of a case's time, so families of several kernels have fewer cases.
 COUNTS = {
     products.dense: 280,
     products.waves: 50,
+    products.in_place: 30,
     products.skinny: 250,
     products.long_sum: 70,
     products.batched: 150,
@@ -20,6 +24,8 @@ COUNTS = {
     attention.masked: 100,
     attention.crowded: 25,
     attention.gradients: 35,
+    attention.hard: 30,
+    attention.in_place: 15,
     attention.short: 85,
     attention.paged: 60,
     attention.packed: 25,
@@ -34,4 +40,6 @@ def names():
 
 
 def draw(name):
-    return FAMILIES[name.partition("-")[0]](Chooser(name))
+    """A fifth of every family's cases run on slices of larger arrays."""
+    case, place = FAMILIES[name.partition("-")[0]](Chooser(name)), Chooser(f"{name} placement")
+    return replace(case, placement=Placement.drawn(place)) if not case.placement and place.chance(0.2) else case

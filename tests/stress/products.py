@@ -14,7 +14,9 @@ from tests.oracle import normal
 from tests.products import layer
 from tests.products.layer import BY_ROW, BY_SQUARE
 from tests.quantize.blocks import E4M3, E5M2, E8M0, assert_quantized, uneven
+from tests.stress import values
 from tests.stress.case import Case
+from tests.stress.placement import Placement
 
 SMOOTH = ("gelu", "gelu_exact", "silu")  # ReLU's slope may fall either way where a product is nearly zero.
 
@@ -64,7 +66,7 @@ def _weights(draw, make, gate_chance):
 
 def _operands(draw, m, n, k, dtype, *, groups=(), gate_chance=0.2):
     weights = _weights(draw, functools.partial(normal, (*groups, k, n), dtype, std=k**-0.5), gate_chance)
-    return {"a": normal((m, k), dtype, seed=draw.seed), **weights}
+    return {"a": values.activations(draw.aside("values"), normal((m, k), dtype, seed=draw.seed)), **weights}
 
 
 def _scaled_operands(draw, m, n, k, *, groups=()):
@@ -122,6 +124,14 @@ def waves(draw):
     long, short = draw.row(17_000, 50_000), draw.row(8, 40)
     m, n = (draw.row(1900, 2600), draw.row(1900, 2600)) if draw.chance(0.1) else draw.pick((long, short), (short, long))
     return _forward(draw, m, n, draw.row(16, 140))
+
+
+def in_place(draw):
+    """The result takes the place of `a`, whose rows later tiles still need."""
+    m, width = draw.pick(draw.size(2, 128), draw.size(1000, 6000)), draw.row(300, 1200)
+    arrays = _operands(draw, m, width, width, draw.dtype)
+    case = product_case(arrays, draw.dispatch, transpose_b=draw.chance(0.5))
+    return replace(case, placement=Placement.drawn(draw, ["first"]))
 
 
 def skinny(draw):

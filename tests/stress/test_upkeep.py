@@ -9,6 +9,7 @@ import pytest
 from tests import fingerprints
 from tests.oracle import assert_same_bits
 from tests.stress import draws, huge, rival
+from tests.stress.placement import Placement
 
 
 @pytest.mark.parametrize("module", ["hostile_values", "huge_calls", "repeats", "threads"])
@@ -19,7 +20,7 @@ def test_the_modules_load_and_are_marked(module):
 def test_there_are_two_thousand_random_cases_and_the_first_few_have_every_family():
     names = draws.names()
     assert len(set(names)) >= 2000
-    assert {name.partition("-")[0] for name in names[:20]} == set(draws.FAMILIES)
+    assert {name.partition("-")[0] for name in names[: len(draws.FAMILIES)]} == set(draws.FAMILIES)
 
 
 @pytest.mark.parametrize("family", draws.FAMILIES)
@@ -31,6 +32,18 @@ def test_a_random_case_has_a_kernel_and_passes_on_the_reference():
     case = draws.draw("contraction-0")
     assert all(call.kernels for call in case.explain().calls)
     case.run(lambda _: "xla")
+
+
+@pytest.mark.parametrize("overwrites", [None, "first", "last"])
+@pytest.mark.parametrize("kind", ["elements", "rows", "steps"])
+def test_a_placed_call_gives_what_the_call_gives(kind, overwrites):
+    def function(arrays):
+        return {"like an operand": arrays["a"] * arrays["count"] - arrays["b"], "other": arrays["b"].sum(0)}
+
+    a = np.arange(6, dtype=np.float32).reshape(2, 3)
+    arrays = {"a": a, "b": a[::-1] ** 2, "count": np.array(3, np.int32)}
+    results = Placement(kind, 1, is_traced=overwrites is None, overwrites=overwrites).run(function, arrays)
+    jax.tree.map(np.testing.assert_array_equal, results, function(arrays))
 
 
 def test_fingerprints_repeat_and_tell_plans_apart():
