@@ -11,7 +11,7 @@ from tests import oracle
 from tests.accuracy.checks import assert_accurate
 from tests.triton_cases import is_interpreted
 
-pytestmark = [pytest.mark.every_triton_case, pytest.mark.slow, pytest.mark.optimised]
+pytestmark = [pytest.mark.every_triton_case, pytest.mark.slow]
 
 INTERPRETED_LAYERS = {"GPT-2": [4, 5], "SmolLM2": [3, 18]}
 

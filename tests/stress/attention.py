@@ -160,7 +160,7 @@ def hard(draw):
     )
 
 
-def in_place(draw):
+def over_keys(draw):
     """The output takes the place of the keys or the values, which later waves of tiles still need."""
     length, heads = draw.size(260, 520), draw.between(4, 16)
     call = padded_call(length, length, batch=-(-70 // heads), heads=(heads, heads), dtype=draw.dtype, seed=draw.seed)

@@ -10,7 +10,7 @@ from tests.stress.placement import Placement
 COUNTS = {
     products.dense: 280,
     products.waves: 50,
-    products.in_place: 30,
+    products.over_operand: 30,
     products.skinny: 250,
     products.long_sum: 70,
     products.batched: 150,
@@ -25,7 +25,7 @@ COUNTS = {
     attention.crowded: 25,
     attention.gradients: 35,
     attention.hard: 30,
-    attention.in_place: 15,
+    attention.over_keys: 15,
     attention.short: 85,
     attention.paged: 60,
     attention.packed: 25,

@@ -126,7 +126,7 @@ def waves(draw):
     return _forward(draw, m, n, draw.row(16, 140))
 
 
-def in_place(draw):
+def over_operand(draw):
     """The result takes the place of `a`, whose rows later tiles still need."""
     m, width = draw.pick(draw.size(2, 128), draw.size(1000, 6000)), draw.row(300, 1200)
     arrays = _operands(draw, m, width, width, draw.dtype)

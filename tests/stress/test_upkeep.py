@@ -19,7 +19,7 @@ def test_the_modules_load_and_are_marked(module):
 
 def test_there_are_two_thousand_random_cases_and_the_first_few_have_every_family():
     names = draws.names()
-    assert len(set(names)) >= 2000
+    assert len(set(names)) == sum(draws.COUNTS.values()) >= 2000
     assert {name.partition("-")[0] for name in names[: len(draws.FAMILIES)]} == set(draws.FAMILIES)
 
 
