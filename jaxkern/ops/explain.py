@@ -123,7 +123,7 @@ def explain(fn: Callable[..., Any], *args: Any, target: str | None = None) -> Re
     probe = ShardProbe(_target) if is_on_automatic_mesh(args) else None
     if probe:
         probe.ask(traced)
-    return Report(tuple(_calls(jax_internals.live_jaxpr(traced.jaxpr.jaxpr), probe)))
+    return Report(tuple(_calls(jax_internals.live_jaxpr(jax_internals.lowered_jaxpr(traced)), probe)))
 
 
 def _calls(jaxpr: Any, probe: ShardProbe | None = None) -> Iterator[CallReport]:

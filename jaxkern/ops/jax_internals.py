@@ -1,6 +1,7 @@
 """Every JAX name that is private, or that differs between the supported versions."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,13 +9,16 @@ import jax
 import numpy as np
 from jax._src import config, core, dispatch, sharding_impls
 from jax._src.export import _export
-from jax._src.interpreters import mlir, partial_eval
+from jax._src.interpreters import mlir, partial_eval, remat
 
 # Both are public in `jax.extend.core`, but importing that loads Pallas, which takes longer than all of jaxkern.
 Primitive = core.Primitive
 jaxprs_in_params = core.jaxprs_in_params
 
 apply_primitive = dispatch.apply_primitive
+
+# Before jax 0.12, `jax_remat3` saves JAX's own products only for a policy that is of the class of `dots_saveable`.
+DotsPolicy: Any = type(jax.checkpoint_policies.dots_saveable) if jax.__version_info__ < (0, 12) else object
 
 
 def live_jaxpr(jaxpr: Any) -> Any:
@@ -48,6 +52,26 @@ def staged_equation(value: Any) -> Any:
 def register_dce(primitive: Any, rule: Callable[[list[bool], Any], tuple[list[bool], Any]]) -> None:
     """`rule` takes which results are used and the equation. It returns which operands are, and what is left of it."""
     partial_eval.dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])  # jax 0.12 passes more in between.
+
+
+def register_remat(primitive: Any, rule: Callable[..., tuple[Any, Any, Callable[..., Any]]]) -> None:
+    """For `jax_remat3`. `rule` takes the checkpoint's policy or `None`, the operands and the parameters.
+
+    It returns the results, what to save, and a function of that and the operands that gives the results again.
+    """
+
+    def adapted(trace: Any, *operands: Any, **params: Any) -> tuple[Any, ...]:
+        results, saved, restore = rule(trace if jax.__version_info__ < (0, 11) else trace.policy, *operands, **params)
+        if jax.__version_info__ < (0, 12):
+            return results, functools.partial(restore, saved)
+        return results, saved, restore
+
+    remat.rules[primitive] = adapted
+
+
+def lowered_jaxpr(traced: Any) -> Any:
+    """With JAX's high-level primitives expanded, such as the checkpoints of `jax_remat3`, which hide their bodies."""
+    return traced.lojax.jaxpr.jaxpr
 
 
 def allow_export(target: str) -> None:

@@ -14,14 +14,15 @@ from typing import Any, ClassVar, Generic, TypeAlias
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import Saveable
 from jax.interpreters import ad, batching, mlir
 
 from jaxkern.compile.compiler import compile_launch, missing_nvrtc
 from jaxkern.dispatch.rules import Decision, P, Request, Rules, describe_reasons
-from jaxkern.ops import jax_internals
+from jaxkern.ops import jax_internals, remat
 from jaxkern.ops.aliases import Keywords, Results, Tangents
 from jaxkern.ops.arguments import check_shape
-from jaxkern.ops.arrays import padded_shape
+from jaxkern.ops.arrays import is_narrow_float, padded_shape
 from jaxkern.ops.auto_mesh import partitioned
 from jaxkern.ops.dots import Place, traced_for
 from jaxkern.ops.layout import Layout
@@ -106,6 +107,7 @@ class Transformable(abc.ABC):
         primitive.def_impl(functools.partial(jax_internals.apply_primitive, primitive))
         primitive.def_abstract_eval(functools.lru_cache(maxsize=4096)(self._result_types))
         batching.fancy_primitive_batchers[primitive] = self._vmap
+        jax_internals.register_remat(primitive, self._remat)
         self.define_jvp(self._jvp_of_reference)
 
     @abc.abstractmethod
@@ -119,6 +121,7 @@ class Transformable(abc.ABC):
 
     def define_jvp(self, rule: JvpRule) -> None:
         """`rule` takes the tangents by their operand's name, and returns the results and their tangents."""
+        self._has_own_jvp = rule != self._jvp_of_reference
 
         def jvp(operands: Results, tangents: Sequence[Any], *, call: Call) -> tuple[Results, list[Any]]:
             varied = {name: x for name, x in call.named(map(_unless_zero, tangents)).items() if x is not None}
@@ -194,6 +197,15 @@ class Transformable(abc.ABC):
 
         _, changes = jax.jvp(reference, [{name: keywords[name] for name in tangents}], [tangents])
         return self(policy, **keywords), changes
+
+    def _remat(self, policy: Any, *operands: jax.Array, call: Call) -> tuple[Results, Any, remat.Restore]:
+        """The reference's derivative would keep all of its intermediates, so a call that relies on it is not saved."""
+        bind = functools.partial(self._primitive.bind, call=call)
+        verdict = policy and policy(self._primitive, *map(jax.typeof, operands), call=call)
+        if not (self._has_own_jvp and verdict in (True, Saveable)):
+            return remat.recomputed(bind, operands)
+        varied = [index for index, pair in enumerate(call.named(operands).items()) if _is_differentiable(*pair)]
+        return remat.saved(bind, operands, varied)
 
     def _result_types(self, *avals: Any, call: Call) -> list[Any]:
         for name, aval in call.named(avals).items():  # `vmap` may have added an axis since they were checked.
@@ -391,6 +403,11 @@ def _place(ctx: Any, platform: str | None) -> Place:
     if platform == "cuda" and jax_internals.is_undivided(ctx):
         return "one_gpu"
     return "cpu" if _platforms(ctx) == ("cpu",) else "anywhere"
+
+
+def _is_differentiable(name: str, operand: jax.Array) -> bool:
+    is_fp8 = is_narrow_float(operand.dtype) or name.endswith("_scales")
+    return jnp.issubdtype(operand.dtype, jnp.inexact) and not is_fp8
 
 
 def _unless_zero(tangent: Any) -> jax.Array | None:

@@ -56,6 +56,16 @@ def test_saveable_saves_jaxs_own_products_and_nothing_elementwise():
     assert occurrences(None) == (4, 2)
 
 
+@pytest.mark.smoke
+def test_saveable_keeps_the_largest_values_of_weights_that_are_quantized_inside():
+    def layer(x, weight):
+        return loss(jaxkern.gemm(x, jaxkern.quantize(weight)))
+
+    actual = jax.jit(jax.grad(jax.checkpoint(layer, policy=jaxkern.saveable)))(X, WEIGHT)
+    dequantized = np.asarray(jaxkern.quantize(WEIGHT).dequantize())
+    np.testing.assert_allclose(actual, jax.grad(lambda x: loss(x @ dequantized))(X), atol=1e-2, equal_nan=False)
+
+
 @pytest.mark.parametrize(
     ("wrap", "expected"),
     [
