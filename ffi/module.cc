@@ -47,7 +47,10 @@ std::vector<Step> StepsOf(const ffi::Dictionary& attributes, const std::vector<B
 ffi::Error Handle(CUstream stream, int32_t ordinal, ffi::RemainingArgs operands, ffi::RemainingRets results,
                   ffi::Dictionary attributes) {
   try {
-    Execute(StepsOf(attributes, BuffersOf(operands, results)), ordinal, stream);
+    const std::vector<Buffer> buffers = BuffersOf(operands, results);
+    const std::vector<Step> steps = StepsOf(attributes, buffers);
+    CheckNoOverlap(buffers, operands.size());
+    Execute(steps, ordinal, stream);
     return ffi::Error::Success();
   } catch (const std::exception& error) {
     return ffi::Error::Internal(Concat("jaxkern: ", error.what()));

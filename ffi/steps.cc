@@ -25,6 +25,12 @@ constexpr int64_t kMaxExtent = int64_t{1} << 32;
 constexpr int64_t kMaxStride = (int64_t{1} << 40) - 1;
 constexpr int64_t kMaxBox = 256;
 constexpr int64_t kTmaAlignment = 16;
+constexpr int64_t kBufferAlignment = 16;  // What vector loads and Triton's compiler assume.
+
+// For a buffer that is misaligned or overlaps another. The barriers around a call prevent both, if it has them.
+constexpr char kSliceAdvice[] = " XLA may have passed a slice in place. If the program was stored, export it again.";
+
+uintptr_t Address(const Buffer& buffer) { return reinterpret_cast<uintptr_t>(buffer.data); }
 
 class Decoder {
  public:
@@ -98,7 +104,7 @@ class Decoder {
 
   TensorMap ReadTensorMap() {
     const Buffer rest = ReadPlace();
-    if (reinterpret_cast<uintptr_t>(rest.data) % kTmaAlignment) Fail("address is not a multiple of ", kTmaAlignment);
+    if (Address(rest) % kTmaAlignment) Fail("address is not a multiple of ", kTmaAlignment);
     const int64_t itemsize = Read("itemsize");
     if (itemsize != 1 && itemsize != 2 && itemsize != 4) Fail("itemsize is ", itemsize, ", not 1, 2 or 4");
     const int64_t swizzle = Read("swizzle");
@@ -131,7 +137,11 @@ class Decoder {
 
   // A buffer's index and an offset into it. Returns what is left of the buffer from there.
   Buffer ReadPlace() {
-    const Buffer& buffer = buffers_[Read("buffer", 0, static_cast<int64_t>(buffers_.size()) - 1)];
+    const int64_t index = Read("buffer", 0, static_cast<int64_t>(buffers_.size()) - 1);
+    const Buffer& buffer = buffers_[index];
+    if (const uintptr_t excess = Address(buffer) % kBufferAlignment; excess && buffer.size) {
+      Fail("buffer ", index, " starts ", excess, " bytes past a multiple of ", kBufferAlignment, ".", kSliceAdvice);
+    }
     const int64_t offset = Read("offset", 0, buffer.size);
     return {buffer.data + offset, buffer.size - offset};
   }
@@ -181,6 +191,20 @@ class Decoder {
 };
 
 }  // namespace
+
+void CheckNoOverlap(const std::vector<Buffer>& buffers, size_t operand_count) {
+  for (size_t result = operand_count; result < buffers.size(); ++result) {
+    for (size_t other = 0; other < result; ++other) {
+      const Buffer &first = buffers[result], &second = buffers[other];
+      const uintptr_t start = std::max(Address(first), Address(second));
+      const uintptr_t end = std::min(Address(first) + first.size, Address(second) + second.size);
+      if (start >= end) continue;
+      const bool is_operand = other < operand_count;
+      throw Error("result ", result - operand_count, " overlaps ", is_operand ? "operand " : "result ",
+                  is_operand ? other : other - operand_count, " by ", end - start, " bytes.", kSliceAdvice);
+    }
+  }
+}
 
 std::vector<Step> DecodeSteps(const int64_t* words, size_t word_count, std::string_view strings,
                               const std::vector<Buffer>& buffers) {

@@ -58,6 +58,9 @@ struct Clear {
 
 using Step = std::variant<Launch, Clear>;
 
+// Throws Error if a result shares a byte with any other buffer. Operands, which come first, are only read, so they may.
+void CheckNoOverlap(const std::vector<Buffer>& buffers, size_t operand_count);
+
 // Throws Error, naming the step and the field, unless every record is whole and within its limits.
 std::vector<Step> DecodeSteps(const int64_t* words, size_t word_count, std::string_view strings,
                               const std::vector<Buffer>& buffers);

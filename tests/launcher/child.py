@@ -70,6 +70,12 @@ def run(attributes, device=0):
     return _observe(lambda: custom_call(attributes)(*_operands_on(device)))
 
 
+def run_with_buffer_at(attributes, buffer, base, offset):
+    """As when XLA passes a slice in place: `buffer` starts `offset` bytes into `base`."""
+    stand_in.move_next(buffer, base, offset)
+    return run(attributes)
+
+
 def run_exported(serialized):
     return _observe(lambda: jax.export.deserialize(serialized).call(*_operands_on(0)))
 

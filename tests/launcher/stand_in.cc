@@ -5,10 +5,12 @@
 // first used on a device. It refuses what a driver of DRIVER_VERSION would.
 #include <cuda.h>
 
+#include <array>
 #include <chrono>
 #include <cstring>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <thread>
 #include <utility>
@@ -48,6 +50,7 @@ std::map<std::string, CUresult> failures;
 std::vector<std::string> tensor_maps;
 CUstream_st streams[kDevices] = {{0}, {1}, {2}, {3}};
 XLA_FFI_Handler* real_handler;
+std::optional<std::array<int, 3>> next_move;
 XLA_FFI_Handler_Traits traits;
 
 // Builds a JSON object.
@@ -246,6 +249,9 @@ const char* take_log() {
   return taken.c_str();
 }
 
+// In the next call, a buffer starts `offset` bytes into another one, or into itself.
+void move_next(int buffer, int base, int offset) { next_move = {buffer, base, offset}; }
+
 void wrap(XLA_FFI_Handler* handler) { real_handler = handler; }
 
 bool allows_command_buffers() { return traits & XLA_FFI_HANDLER_TRAITS_COMMAND_BUFFER_COMPATIBLE; }
@@ -268,6 +274,16 @@ XLA_FFI_Error* handler_with_stream(XLA_FFI_CallFrame* frame) {
   }
   for (const void* address : addresses) Call("buffer").Address("address", address);
 
+  std::vector<void*> buffers(frame->args.args, frame->args.args + frame->args.size);
+  buffers.insert(buffers.end(), frame->rets.rets, frame->rets.rets + frame->rets.size);
+  XLA_FFI_Buffer moved;
+  if (next_move) {
+    const auto [buffer, base, offset] = *std::exchange(next_move, std::nullopt);
+    moved = *static_cast<XLA_FFI_Buffer*>(buffers[buffer]);
+    moved.data = static_cast<std::byte*>(static_cast<XLA_FFI_Buffer*>(buffers[base])->data) + offset;
+    buffers[buffer] = &moved;
+  }
+
   thread_local XLA_FFI_Api api;
   api = *frame->api;
   api.XLA_FFI_Stream_Get = [](XLA_FFI_Stream_Get_Args* args) {
@@ -278,6 +294,8 @@ XLA_FFI_Error* handler_with_stream(XLA_FFI_CallFrame* frame) {
   };
   XLA_FFI_CallFrame with_stream = *frame;
   with_stream.api = &api;
+  with_stream.args.args = buffers.data();
+  with_stream.rets.rets = buffers.data() + frame->args.size;
   return real_handler(&with_stream);
 }
 

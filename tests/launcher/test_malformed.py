@@ -91,6 +91,26 @@ def test_a_bad_parameter(run, message, case):
     assert_refused(run(GOOD_STEP, launch), f"step 1, kernel {launch.kernel.name}, parameter 1: {message}")
 
 
+@pytest.mark.parametrize("offset", [1, 2, 8, 20])
+@pytest.mark.parametrize("parameter", [Pointer(VECTOR), TensorMap(VECTOR, 4, (64,), (), (4,), swizzle=0)], ids=repr)
+def test_a_misaligned_buffer(in_child, parameter, offset):
+    launch = new_launch(Pointer(RESULT), parameter)
+    outcome = in_child(child.run_with_buffer_at, attributes_of(GOOD_STEP, launch), VECTOR, MATRIX, offset)
+    assert_refused(outcome, f"parameter 1: buffer 1 starts {offset % 16} bytes past a multiple of 16")
+
+
+@cases(
+    {
+        "result 0 overlaps operand 0 by 256 bytes": (RESULT, MATRIX, 1024),
+        "result 1 overlaps operand 1 by 256 bytes": (VECTOR, SCRATCH, 0),
+        "result 0 overlaps operand 0 by 16 bytes": (RESULT, MATRIX, 8176),
+        "result 1 overlaps result 0 by 256 bytes": (SCRATCH, RESULT, 0),
+    }
+)
+def test_a_result_that_overlaps_another_buffer(in_child, message, case):
+    assert_refused(in_child(child.run_with_buffer_at, attributes_of(GOOD_STEP, new_launch()), *case), message)
+
+
 @pytest.mark.parametrize(
     "fields",
     [{"extents": (64, 65)}, {"extents": (65, 64)}, {"offset": 16}, {"extents": (2**25 + 1, 64), "strides": (2**39,)}],

@@ -46,6 +46,11 @@ def test_pointers_number_the_operands_and_then_the_results(run):
     assert outcome.launches[0]["parameters"] == [outcome.address(p.buffer) + p.offset for p in pointers]
 
 
+def test_operands_may_overlap_each_other(in_child):
+    outcome = in_child(child.run_with_buffer_at, attributes_of(new_launch(Pointer(VECTOR))), VECTOR, MATRIX, 16)
+    assert outcome.launches[0]["parameters"] == [outcome.address(MATRIX) + 16]
+
+
 def test_scalars_keep_every_bit(run):
     narrow = [Scalar(value, 4) for value in (-(2**31), -1, 7, 2**32 - 1)]
     wide = [Scalar(value) for value in (-(2**63), -1, 2**40 + 1, 2**63, 2**64 - 1)]
