@@ -1,6 +1,6 @@
 """A whole training step of the example models: forward, backward and AdamW, in bf16 with float32 weights, donated.
 
-Layers are unrolled. `lax.scan` would compile sooner, but copies every custom call's saved results into its stacks.
+Layers are unrolled. `scanned.py` measures them under `lax.scan`.
 """
 
 import functools

@@ -16,6 +16,7 @@ from bench import (
     memory,
     ragged,
     random_shapes,
+    scanned,
     schedules,
     serving,
     short_tiles,
@@ -141,6 +142,7 @@ SUITES = {
         "a dense layer and its gradients against XLA", (step.case() for step in training.DENSE), sustained=True
     ),
     "steps": Suite("whole training steps of Flax models against stock set-ups", steps.rows, pairwise=True),
+    "scanned": Suite("a model under scan and checkpoint against stock JAX", scanned.rows, pairwise=True),
     "memory": Suite("temporary memory of attention and its gradients", memory.rows),
     "gemm-models": comparison("products of public models", (shape.case() for shape in gemm.MODELS)),
     "gemm-triton": comparison(
