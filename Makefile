@@ -45,6 +45,12 @@ $(UV) pip install --quiet --python $1 --constraint .ci/$2.txt --reinstall-packag
 	$(foreach extra,$3 $(CUDA),"$$(ls build/wheel/*.whl)[$(extra)]") build/wheel/*.whl
 endef
 
+# $(call install_gpu_compiler,environment) adds what tests/gpu_compiler.py needs. With a GPU, JAX already has it.
+define install_gpu_compiler
+$(if $(CUDA),,$(UV) pip install --quiet --python $1 --target $1/gpu-compiler nvidia-cuda-nvcc \
+	"jax-cuda13-plugin==$$($1/bin/python -c 'import jaxlib.version as v; print(v.__version__)')")
+endef
+
 .PHONY: demo test record stress sanitize fuzz bench lint compat compat-oldest compat-newest compat-flax compat-cuda12 clean
 
 # Goals that share .venv/ cannot run side by side.
@@ -58,6 +64,7 @@ demo: build/wheel/built
 
 test: build/wheel/built
 	$(call install,.venv,pinned,test)
+	$(call install_gpu_compiler,.venv)
 	$(FROM_WHEEL) .venv/bin/python -m pytest --numprocesses $(WORKERS) $(ARGS)
 
 record: build/wheel/built
@@ -96,6 +103,7 @@ compat-flax: FILES = $(FLAX_FILES)
 
 compat-oldest compat-newest compat-flax: compat-%: build/wheel/built
 	$(call install,build/$*,$*,test,--upgrade)
+	$(if $(filter flax,$*),,$(call install_gpu_compiler,build/$*))
 	$(FROM_WHEEL) build/$*/bin/python -m pytest --numprocesses $(WORKERS) -m smoke $(FILES) $(ARGS)
 
 # The checks of each CUDA kernel family's machine code, with the compiler that a driver for CUDA 12 gets.

@@ -1,6 +1,7 @@
 """GEMM and attention kernels for JAX."""
 
 from jaxkern import flax as flax  # Not in `__all__`, so that `import *` does not hide the real Flax.
+from jaxkern.ops import in_place as _in_place
 from jaxkern.ops.attention import attention
 from jaxkern.ops.checkpointing import saveable
 from jaxkern.ops.dot_general import dot_general
@@ -31,5 +32,6 @@ __all__ = [
 ]
 __version__ = "0.1.0"
 
-# At import, so that a program from JAX's persistent cache finds its target without tracing any of our functions.
+# At import, since a program from `jax.export` or JAX's persistent cache runs without tracing any of our functions.
 _runtime_launcher.register()
+_in_place.register()

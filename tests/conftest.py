@@ -12,7 +12,7 @@ import pytest
 
 import jaxkern
 from jaxkern.runtime import call
-from tests import costly_cases, huge_tests, poison, triton_cases
+from tests import costly_cases, gpu_compiler, huge_tests, poison, triton_cases
 from tests.gpu_record import GpuRecorder
 from tests.quick_compiles import quick_compiles
 
@@ -62,6 +62,10 @@ def pytest_ignore_collect(collection_path, config):
 @functools.cache
 def has_hopper():
     return getattr(jax.devices()[0], "compute_capability", None) == "9.0"
+
+
+def pytest_collection():
+    gpu_compiler.load_plugin()
 
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m` reads the markers.

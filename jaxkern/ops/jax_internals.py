@@ -7,9 +7,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import config, core, dispatch, sharding_impls
+from jax._src import config, core, dispatch, sharding_impls, xla_bridge
 from jax._src.export import _export
 from jax._src.interpreters import mlir, partial_eval, remat
+from jax._src.lib import _xla  # type: ignore[attr-defined]
 
 # Both are public in `jax.extend.core`, but importing that loads Pallas, which takes longer than all of jaxkern.
 Primitive = core.Primitive
@@ -77,6 +78,20 @@ def lowered_jaxpr(traced: Any) -> Any:
 def allow_export(target: str) -> None:
     """Tells `jax.export` that calls of this target may be stored, as `disabled_checks` would for a single export."""
     _export._CUSTOM_CALL_TARGETS_GUARANTEED_STABLE.add(target)
+
+
+def register_cuda_pass(name: str, run: Callable[[bytes], bytes | None]) -> None:
+    """`jax.extend.xla.register_hlo_module_transformation`, but it waits for the CUDA plugin and starts no backend.
+
+    jax 0.10 can register a pass only with a running backend, and does not fuse slices with custom calls.
+    """
+
+    def register(c_api: Any) -> None:
+        if getattr(xla_bridge._backend_factories.get("cuda"), "c_api", None) is c_api:
+            _xla.register_xla_transform_c_api(c_api, name, 0, run)  # 0 is `PipelineStage.PRE_SCHEDULER`.
+
+    if jax.__version_info__ >= (0, 11):
+        xla_bridge.register_plugin_callbacks(register)
 
 
 def default_matmul_precision() -> Any:

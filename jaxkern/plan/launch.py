@@ -8,6 +8,9 @@ from typing import TypeAlias
 
 from jaxkern.plan.conversion import Conversion
 
+# Every buffer starts at a multiple of this many bytes, as TMA, vector loads and Triton's compiler assume.
+BUFFER_ALIGNMENT = 16
+
 
 @dataclass(frozen=True)
 class Pointer:

@@ -34,6 +34,17 @@ def _image(kernel: Kernel) -> bytes:
     return compiled.ptx.encode() + b"\0"
 
 
+def _launch(steps: tuple[Step, ...], buffers: Sequence[jax.ShapeDtypeStruct], *inputs: ArrayLike) -> Any:
+    """Barriers keep XLA from passing parts of larger arrays in place. `ops/in_place.py` lifts them where that is safe.
+
+    Each array has its own, since XLA looks through a barrier on a tuple.
+    """
+    launcher.require()
+    barrier = jax.lax.optimization_barrier
+    results = jax.ffi.ffi_call(launcher.TARGET, buffers)(*map(barrier, inputs), **_attributes(steps))
+    return list(map(barrier, results))
+
+
 def _interpret(steps: tuple[Step, ...], buffers: Sequence[jax.ShapeDtypeStruct], *inputs: ArrayLike) -> Any:
     from jaxkern.runtime import interpreter  # It imports Triton, which most programs never need.
 
@@ -67,7 +78,6 @@ def run_plan(plan: Plan, *operands: jax.Array, interpret: bool = False) -> Seque
     if interpret:
         results = _interpret(plan.steps, buffers, *inputs, *tables)
     else:
-        launcher.require()
-        results = jax.ffi.ffi_call(launcher.TARGET, buffers)(*inputs, *tables, **_attributes(plan.steps))
+        results = _launch(plan.steps, buffers, *inputs, *tables)
     results = results[: len(plan.results)]
     return [_reduce(x, plan.reductions[index]) if index in plan.reductions else x for index, x in enumerate(results)]

@@ -29,7 +29,8 @@ def work_beside_the_launch(stablehlo):
     work = set()
     for name, rest in re.findall(r'= "?(?:stablehlo|chlo)\.(\w+)(.*tensor<(?:\d+x)+b?f\d+>)', stablehlo):
         sizes = {math.prod(map(int, axes.split("x")[:-1])) for axes in re.findall(r"tensor<((?:\d+x)*)", rest)}
-        if name not in ("custom_call", "reshape") and not (name == "broadcast_in_dim" and len(sizes) == 1):
+        is_view = name in ("reshape", "optimization_barrier") or (name == "broadcast_in_dim" and len(sizes) == 1)
+        if name != "custom_call" and not is_view:
             work.add(name)
     return work
 

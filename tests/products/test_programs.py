@@ -43,7 +43,8 @@ def training(layer, a, b, **options):
 
 def work_on_floats(stablehlo):
     """The kinds of instruction whose results are floats."""
-    return set(re.findall(r"stablehlo\.(\w+).*[x<](?:bf16|f32|f8\w+)>\)?$", stablehlo, re.MULTILINE))
+    kinds = re.findall(r"stablehlo\.(\w+).*[x<](?:bf16|f32|f8\w+)>\)?$", stablehlo, re.MULTILINE)
+    return set(kinds) - {"optimization_barrier"}
 
 
 def scaled(*shape, block):

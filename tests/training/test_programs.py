@@ -32,7 +32,7 @@ def dense_layer_step(x, weight, bias, d_result):
 
 
 def operations(stablehlo):
-    return re.findall(r'= "?stablehlo\.(\w+)', stablehlo)
+    return re.findall(r'= "?stablehlo\.(?!optimization_barrier)(\w+)', stablehlo)
 
 
 class TestForCuda:

@@ -1,0 +1,205 @@
+"""Reads and edits a serialised `HloModuleProto`, as far as `in_place.py` needs. The field numbers are XLA's own.
+
+XLA's Python classes can neither change one operand of an instruction nor keep a program's layouts.
+"""
+
+from collections.abc import Iterator, Sequence
+
+# Fields of HloModuleProto, HloComputationProto and HloInstructionProto,
+_COMPUTATIONS, _HOST_PROGRAM_SHAPE, _ENTRY_ID = 3, 4, 6
+_INSTRUCTIONS, _COMPUTATION_ID, _ROOT_ID = 2, 5, 6
+_NAME, _OPCODE, _SHAPE, _PARAMETER_NUMBER, _TUPLE_INDEX = 1, 2, 3, 9, 13
+_SLICE_DIMENSIONS, _TARGET, _ID, _OPERAND_IDS = 17, 28, 35, 36
+# and of ProgramShapeProto, ShapeProto and SliceDimensions.
+_PARAMETERS, _RESULT = 1, 2
+_ELEMENT_TYPE, _DIMENSIONS, _TUPLE_SHAPES = 2, 3, 4
+_START = 1
+
+# The values of PrimitiveType that kernels take: pred, s8, u8 and fp8; s16, u16, f16 and bf16; s32, u32 and f32.
+_BITS = {8: (1, 2, 6, 19, 20, 33), 16: (3, 7, 10, 16), 32: (4, 8, 11)}
+
+_VARINT, _BYTES = 0, 2
+_FIXED_SIZES = {1: 8, 5: 4}
+
+
+def _read_varint(data: bytes, at: int) -> tuple[int, int]:
+    """The number, and where it ends."""
+    value = shift = 0
+    while data[at] >= 128:
+        value, shift, at = value | (data[at] - 128) << shift, shift + 7, at + 1
+    return value | data[at] << shift, at + 1
+
+
+def _varint(value: int) -> bytes:
+    return bytes([value]) if value < 128 else bytes([value % 128 + 128]) + _varint(value // 128)
+
+
+class Message:
+    """A protocol buffer with no schema. What is not changed is written back as it was read."""
+
+    def __init__(self, data: bytes) -> None:
+        self._fields: dict[tuple[int, int], list[bytes]] = {}  # By field number and wire type.
+        at = 0
+        while at < len(data):
+            key, at = _read_varint(data, at)
+            number, wire_type = divmod(key, 8)
+            if wire_type == _BYTES:
+                size, at = _read_varint(data, at)
+            else:
+                size = _read_varint(data, at)[1] - at if wire_type == _VARINT else _FIXED_SIZES[wire_type]
+            self._fields.setdefault((number, wire_type), []).append(data[at : at + size])
+            at += size
+
+    def __bytes__(self) -> bytes:
+        return b"".join(
+            _varint(8 * number + wire_type) + (_varint(len(value)) if wire_type == _BYTES else b"") + value
+            for (number, wire_type), values in self._fields.items()
+            for value in values
+        )
+
+    def strings(self, field: int) -> list[bytes]:
+        return self._fields.get((field, _BYTES), [])
+
+    def string(self, field: int) -> bytes:
+        return b"".join(self.strings(field))
+
+    def integer(self, field: int) -> int:
+        return _read_varint(self._fields.get((field, _VARINT), [b"\0"])[0], 0)[0]
+
+    def integers(self, field: int) -> Iterator[int]:
+        packed, at = self.string(field), 0
+        while at < len(packed):
+            value, at = _read_varint(packed, at)
+            yield value
+
+    def set_strings(self, field: int, values: Sequence[bytes]) -> None:
+        self._fields[field, _BYTES] = list(values)
+
+    def set_integer(self, field: int, value: int) -> None:
+        self._fields[field, _VARINT] = [_varint(value)]
+
+
+class Instruction:
+    """`users` has an entry for each use, and is kept up to date."""
+
+    def __init__(self, data: bytes) -> None:
+        self.proto = Message(data)
+        self.id, self.opcode = self.proto.integer(_ID), self.proto.string(_OPCODE).decode()
+        self.custom_call_target = self.proto.string(_TARGET).decode()
+        self.operands: list[Instruction] = []
+        self.users: list[Instruction] = []
+
+    @property
+    def shape(self) -> list[int]:
+        return list(Message(self.proto.string(_SHAPE)).integers(_DIMENSIONS))
+
+    @property
+    def element_bits(self) -> int:
+        """1 for a type that is not known here."""
+        element_type = Message(self.proto.string(_SHAPE)).integer(_ELEMENT_TYPE)
+        return next((bits for bits, types in _BITS.items() if element_type in types), 1)
+
+    @property
+    def tuple_index(self) -> int:
+        return self.proto.integer(_TUPLE_INDEX)
+
+    @property
+    def slice_starts(self) -> list[int]:
+        return [Message(axis).integer(_START) for axis in self.proto.strings(_SLICE_DIMENSIONS)]
+
+    def set_operands(self, operands: "Sequence[Instruction]") -> None:
+        for operand in self.operands:
+            operand.users.remove(self)
+        self.operands = list(operands)
+        for operand in operands:
+            operand.users.append(self)
+        self.proto.set_strings(_OPERAND_IDS, [b"".join(_varint(operand.id) for operand in operands)])
+
+    def replace_operand(self, old: "Instruction", new: "Instruction") -> None:
+        self.set_operands([new if operand is old else operand for operand in self.operands])
+
+
+class Computation:
+    """`instructions` come after their operands."""
+
+    def __init__(self, data: bytes) -> None:
+        self._proto = Message(data)
+        self.instructions = list(map(Instruction, self._proto.strings(_INSTRUCTIONS)))
+        by_id = {x.id: x for x in self.instructions}
+        for x in self.instructions:
+            x.set_operands([by_id[number] for number in x.proto.integers(_OPERAND_IDS)])
+        self.root = by_id[self._proto.integer(_ROOT_ID)]
+
+    def __bytes__(self) -> bytes:
+        self._proto.set_strings(_INSTRUCTIONS, [bytes(x.proto) for x in self.instructions])
+        self._proto.set_integer(_ROOT_ID, self.root.id)
+        return bytes(self._proto)
+
+    def append_barrier(self) -> None:
+        """Makes a barrier on the root the new root."""
+        proto = Message(b"")
+        for field, value in {
+            _NAME: b"jaxkern_result",
+            _OPCODE: b"opt-barrier",
+            _SHAPE: self.root.proto.string(_SHAPE),
+        }.items():
+            proto.set_strings(field, [value])
+        proto.set_integer(_ID, 1 + max(x.id for x in self.instructions))
+        barrier = Instruction(bytes(proto))
+        barrier.set_operands([self.root])
+        self.instructions.append(barrier)
+        self.root = barrier
+
+    def remove_if_unused(self, x: Instruction) -> None:
+        if not x.users and x is not self.root:
+            x.set_operands([])
+            self.instructions.remove(x)
+
+    def take_out_of_barrier(self, element: Instruction) -> None:
+        """`element` is a `get-tuple-element` of a barrier on a `tuple`. Its users get what went into that instead."""
+        (barrier,), index = element.operands, element.tuple_index
+        (inputs,) = barrier.operands
+        for user in list(element.users):
+            user.replace_operand(element, inputs.operands[index])
+        self.remove_if_unused(element)
+        inputs.set_operands(inputs.operands[:index] + inputs.operands[index + 1 :])
+        shape = Message(inputs.proto.string(_SHAPE))
+        del shape.strings(_TUPLE_SHAPES)[index]
+        for x in (inputs, barrier):
+            x.proto.set_strings(_SHAPE, [bytes(shape)])
+        for other in barrier.users:
+            other.proto.set_integer(_TUPLE_INDEX, other.tuple_index - (other.tuple_index > index))
+
+
+class Module:
+    def __init__(self, data: bytes) -> None:
+        self._proto = Message(data)
+        self._computations = self._proto.strings(_COMPUTATIONS)
+        self._parsed: dict[int, Computation] = {}
+
+    def computations_with(self, text: bytes) -> list[Computation]:
+        return [self._parse(index) for index, data in enumerate(self._computations) if text in data]
+
+    def __bytes__(self) -> bytes:
+        self._keep_entry_layouts()
+        for index, computation in self._parsed.items():
+            self._computations[index] = bytes(computation)
+        return bytes(self._proto)
+
+    def _parse(self, index: int) -> Computation:
+        if index not in self._parsed:
+            self._parsed[index] = Computation(self._computations[index])
+        return self._parsed[index]
+
+    def _keep_entry_layouts(self) -> None:
+        """XLA takes a changed program's layouts and memory spaces from its parameters and root, which have none yet."""
+        ids = [Message(data).integer(_COMPUTATION_ID) for data in self._computations]
+        entry = self._parse(ids.index(self._proto.integer(_ENTRY_ID)))
+        signature = Message(self._proto.string(_HOST_PROGRAM_SHAPE))
+        for x in entry.instructions:
+            if x.opcode == "parameter":
+                x.proto.set_strings(_SHAPE, [signature.strings(_PARAMETERS)[x.proto.integer(_PARAMETER_NUMBER)]])
+        # Another root's layout may have a meaning of its own, as a custom call's has.
+        if entry.root.opcode not in ("tuple", "dynamic-update-slice"):
+            entry.append_barrier()
+        entry.root.proto.set_strings(_SHAPE, signature.strings(_RESULT))
