@@ -329,10 +329,11 @@ class Operation(Transformable, Generic[P]):
 
         It divides the reference unaided, and a callback would cost the program its place in the persistent cache.
         Triton's interpreter is a host callback, which would crash in a program that the partitioner had asked for.
+        On a GPU's host there is only the reference, which is left to XLA.
         """
         is_interpreted = decision.implementation == "triton" and not target.is_cuda
         is_opaque = decision.plan or (self._reference_is_a_loop and decision.is_fallback)
-        return bool(is_opaque and self.sharding and not is_interpreted)
+        return bool(is_opaque and self.sharding and not is_interpreted and not jax_internals.is_on_host())
 
     def run_reference(self, call: Call, *operands: jax.Array) -> list[jax.Array]:
         is_invariant = call.policy.options.batch_invariant and not self.problem(operands, call).is_empty

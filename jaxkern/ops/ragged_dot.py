@@ -127,6 +127,8 @@ def _check_shapes(lhs: tuple[int, ...], rhs: tuple[int, ...], sizes: tuple[int, 
 
 def _types(factors: Factors, precision: Any, preferred: Any, out_sharding: Any) -> tuple[np.dtype[Any], Any]:
     """The dtype in which the operands meet, and the result's type. `jax.lax` checks and settles these."""
+    if getattr(getattr(out_sharding, "spec", out_sharding), "unreduced", None):
+        raise ValueError(f"out_sharding must leave no axis unreduced, as for jax.lax.ragged_dot, got {out_sharding}")
     a, b = factors.operands["a"], factors.operands["b"]
     right = jnp.result_type(b, factors.operands.get("gate", b))
     left, right = (factors.dtype, factors.dtype) if factors.had_fp8 else (a.dtype, right)

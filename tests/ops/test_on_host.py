@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental import compute_on
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 import jaxkern
 from tests.checks import count_launches, int32, lower_for_cuda, spec
@@ -59,6 +60,14 @@ def test_a_named_kernel_raises(name):
     product = on_host(functools.partial(jaxkern.gemm, implementation=name))
     with pytest.raises(ValueError, match=f"cannot run .* on cpu with implementation='{name}'"):
         lower_for_cuda(product, spec(256, 256), spec(256, 256))
+
+
+@pytest.mark.usefixtures("uncompiled")
+def test_the_partitioner_is_not_asked_to_divide_work_on_the_host():
+    rows = NamedSharding(AbstractMesh((2,), ("x",), (AxisType.Auto,)), PartitionSpec("x"))
+    x = jax.ShapeDtypeStruct((256, 256), jnp.bfloat16, sharding=rows)
+    assert "CustomSPMDPartitioning" in lower_for_cuda(CALLS["ragged_dot"], x)
+    assert "CustomSPMDPartitioning" not in lower_for_cuda(on_host(CALLS["ragged_dot"]), x)
 
 
 @pytest.mark.gpu

@@ -221,6 +221,12 @@ def test_an_unreduced_operand_is_refused_as_by_jax(mesh, function):
         function(jnp.dot(x.T, x, out_sharding=P(unreduced={"y"})))
 
 
+def test_ragged_dot_refuses_an_unreduced_result_as_lax_does(mesh):
+    lhs, rhs = place(mesh, arrays(ROWS, (1, 8, 4)), [P(None, "y"), P(None, "y")])
+    with pytest.raises(ValueError, match="out_sharding must leave no axis unreduced"):
+        jaxkern.ragged_dot(lhs, rhs, int32(16), out_sharding=P(unreduced={"y"}))
+
+
 def test_constants_need_no_mesh_in_context(mesh):
     x, w = arrays(ROWS, (8, 4))
     operands = place(mesh, (x, w), (P("y"), REDUCED))
