@@ -44,7 +44,8 @@ def batch_of(keywords: Keywords, names: Iterable[str] = GEMM_OPERANDS) -> tuple[
     """That of the named operands together, as far as they are present."""
     ranks = RANKS[keywords.get("ragged")]
     shapes = {name: keywords[name].shape for name in names if keywords.get(name) is not None}
-    return np.broadcast_shapes(*(shape[: max(len(shape) - ranks[name], 0)] for name, shape in shapes.items()))
+    batches = (shape[: max(len(shape) - ranks[name], 0)] for name, shape in shapes.items())
+    return tuple(np.broadcast_shapes(*batches))
 
 
 def describe_product(

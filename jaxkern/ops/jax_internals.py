@@ -50,6 +50,15 @@ def staged_equation(value: Any) -> Any:
     return value.parent if isinstance(value, partial_eval.DynamicJaxprTracer) else None
 
 
+def fails_to_save(array: jax.Array) -> bool:
+    """Whether `jax_remat3` would spoil the array or raise. Before jax 0.12, it rounds each float that it saves.
+
+    That turns e4m3's largest values into NaN, and refuses an array from inside `auto_axes`.
+    """
+    is_awkward = array.dtype.itemsize == 1 or bool(jax.typeof(array).sharding.mesh.auto_axes)
+    return jax.__version_info__ < (0, 12) and jax.numpy.issubdtype(array.dtype, np.inexact) and is_awkward
+
+
 def register_dce(primitive: Any, rule: Callable[[list[bool], Any], tuple[list[bool], Any]]) -> None:
     """`rule` takes which results are used and the equation. It returns which operands are, and what is left of it."""
     partial_eval.dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])  # jax 0.12 passes more in between.

@@ -6,14 +6,13 @@ needs. This one asks before. So the call is linearized here, and what that keeps
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import jax
-import numpy as np
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
+from jaxkern.ops import jax_internals
 from jaxkern.ops.aliases import Results
-from jaxkern.ops.arrays import is_narrow_float
 
 # Takes what was saved and the recomputed operands, and returns the results for the backward pass to differentiate.
 Restore: TypeAlias = Callable[..., Results]
@@ -61,9 +60,17 @@ def saved(bind: Callable[..., Results], operands: Results, varied: Sequence[int]
 
 
 def _packed(tree: Any) -> tuple[Any, Callable[[Any], Any]]:
-    """The tree with fp8 as bytes, and the way back. jax 0.11 rounds saved floats, and turns e4m3's largest into NaN."""
+    """The tree with integers in place of the floats that JAX would fail to round, and the way back."""
     dtypes = jax.tree.map(lambda x: x.dtype, tree)
-    packed = jax.tree.map(lambda x: x.view(np.uint8) if is_narrow_float(x.dtype) else x, tree)
-    return packed, lambda packed: jax.tree.map(
-        lambda x, dtype: x if x.dtype == dtype else x.view(dtype), packed, dtypes
-    )
+    packed = jax.tree.map(lambda x: _as_bits(x) if jax_internals.fails_to_save(x) else x, tree)
+    return packed, lambda packed: jax.tree.map(lambda x, to: x if x.dtype == to else x.view(to), packed, dtypes)
+
+
+@jax.custom_jvp
+def _as_bits(x: jax.Array) -> jax.Array:
+    return x.view(f"uint{8 * min(x.dtype.itemsize, 4)}")
+
+
+@_as_bits.defjvp
+def _refuse_derivative(*_: Any) -> NoReturn:
+    raise TypeError("Under jax_remat3, a second derivative of a saved result on a mesh or in fp8 needs jax 0.12.")

@@ -7,9 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType
 
 import jaxkern
 from tests.checks import int32
+from tests.sharding import meshes
 from tests.training.namespaces import arrays, count, loss
 from tests.training.test_composition import ONE_PASS, WEIGHT, WEIGHTS, WITH_RECOMPUTATION, X, block, value_and_gradients
 
@@ -53,6 +55,19 @@ def test_second_derivatives(compare):
         return jax.jvp(gradient, [x], [x])[1]
 
     compare(program, X / 2, WEIGHT / 2)
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+def test_on_a_mesh(axis_type):
+    def step(wrap):
+        return jax.jit(value_and_gradients(wrap(functools.partial(block, jaxkern))))
+
+    expected = step(lambda f: f)(X, WEIGHT)[1]
+    with jax.set_mesh(mesh := meshes.make_mesh(axis_type, shape=(2, 1))):
+        operands = meshes.place(mesh, (X, WEIGHT), (jax.P("x"), jax.P()))
+        assert explained(step(saving), *operands) == ONE_PASS
+        for actual, exact in zip(step(saving)(*operands)[1], expected, strict=True):
+            np.testing.assert_allclose(actual, exact, rtol=0, atol=3e-5 * np.abs(exact).max())
 
 
 def heads(x):
