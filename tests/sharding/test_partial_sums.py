@@ -15,7 +15,7 @@ from tests.oracle import assert_gemm_close, normal, widen
 from tests.sharding.meshes import collectives, only_explicit, place
 from tests.training.namespaces import OURS, arrays
 
-pytestmark = only_explicit
+pytestmark = [only_explicit, pytest.mark.usefixtures("launches")]
 
 MATMUL = ((1,), (0,)), ((), ())
 REDUCED = P(reduced={"y"})
@@ -97,7 +97,6 @@ def assert_close(actual, expected):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=3e-5 * np.abs(expected).max(), strict=True)
 
 
-@pytest.mark.usefixtures("launches")
 @pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.smoke] * (x in ("gate", "sinks"))) for x in CASES])
 def test_the_terms_of_a_gradient_add_up_to_it(mesh, name):
     function, *shapes = CASES[name]
@@ -106,7 +105,6 @@ def test_the_terms_of_a_gradient_add_up_to_it(mesh, name):
     assert_close(actual, on_one_device(gradient_of(function), x, shared))
 
 
-@pytest.mark.usefixtures("launches")
 @pytest.mark.parametrize("name", [name for name in LOCAL if "fp8" not in name])
 def test_a_dense_product_leaves_the_terms_where_they_are(mesh, name):
     function, *shapes = LOCAL[name]
@@ -114,7 +112,6 @@ def test_a_dense_product_leaves_the_terms_where_they_are(mesh, name):
     assert collectives(jax.jit(gradient_of(function)).lower(*operands).compile()) == {}
 
 
-@pytest.mark.usefixtures("launches")
 @pytest.mark.parametrize(
     ("rows", "weights"),
     [
@@ -132,7 +129,6 @@ def test_any_layout_gives_the_gradient(mesh, rows, weights):
     assert_close(actual, np.float32(widen(x).T @ np.cos(widen(x) @ widen(w))))
 
 
-@pytest.mark.usefixtures("launches")
 @pytest.mark.parametrize("name", ["gemm", "sinks"])
 def test_forward_mode(mesh, name):
     function, *shapes = CASES[name]
@@ -175,7 +171,6 @@ def test_under_shard_map(mesh, name):
     assert_close(actual, on_one_device(gradient_of(whole), x, shared))
 
 
-@pytest.mark.usefixtures("launches")
 @pytest.mark.parametrize(
     ("specs", "out"),
     [

@@ -57,7 +57,7 @@ def test_saveable_saves_jaxs_own_products_and_nothing_elementwise():
 
 
 @pytest.mark.smoke
-def test_saveable_keeps_the_largest_values_of_weights_that_are_quantized_inside():
+def test_saveable_keeps_the_largest_values_of_weights_that_are_quantized_inside(launches):
     def layer(x, weight):
         return loss(jaxkern.gemm(x, jaxkern.quantize(weight)))
 

@@ -15,6 +15,8 @@ from tests.sharding import meshes
 from tests.training.namespaces import arrays, count, loss
 from tests.training.test_composition import ONE_PASS, WEIGHT, WEIGHTS, WITH_RECOMPUTATION, X, block, value_and_gradients
 
+pytestmark = pytest.mark.usefixtures("launches")  # Also keeps these tests on the CPU.
+
 saving = functools.partial(jax.checkpoint, policy=jaxkern.saveable)
 with_constants = pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="jax 0.10 differentiates constants too")
 
