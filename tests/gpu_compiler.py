@@ -4,7 +4,7 @@
     assert len(program.calls) == 6 and program.copies == [] and program.temp_bytes < 2**30, program
 
 Arguments are arrays or `jax.ShapeDtypeStruct`s. For several GPUs, give them shardings on an `h100_mesh`. Nothing is
-autotuned, and cuDNN's attention cannot be compiled without a device.
+autotuned, so XLA's own products go to cuBLAS. Without a GPU there is no cuDNN, and so none of its attention.
 """
 
 import functools
@@ -123,7 +123,7 @@ def compile_for_h100(function, *arguments, **jit_options):
 
     with jaxkern.options(target="h100"):
         lowered = jax.jit(function, **jit_options).lower(*jax.tree.map(place, arguments))
-        compiled = lowered.compile({"xla_gpu_autotune_level": 0})
+        compiled = lowered.compile({"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False})
     text = compiled.as_text()
     computations = _parse(text)
     launches = list(_launches(computations, re.search(r"^ENTRY %(\S+)", text, re.MULTILINE)[1], repeats=1))

@@ -21,7 +21,7 @@ MIB = 2**20
 LAYERS = 4
 MLP = {"up": spec(LAYERS, 1024, 1024), "bias": spec(LAYERS, 1024), "down": spec(LAYERS, 1024, 1024)}
 # No matrix of weights has the size of any other array.
-MODEL = scanned.Model("Small", LAYERS, 512, 4, 2, 128, 1536, 1024, batch_size=5, length=1024)
+MODEL = scanned.Model("Small", LAYERS, 512, 4, 2, 128, 1536, 1024, batch_size=4, length=1280)
 WEIGHT_BYTES = {2 * x.size // LAYERS for x in MODEL.weights["layers"].values() if x.ndim == 3}
 
 mlp_gradient = jax.grad(functools.partial(programs.mlp_loss, jaxkern.gemm))
