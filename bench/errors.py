@@ -63,7 +63,9 @@ def peer(call: Call, implementation: str) -> Results:
             name: options.pop(name) for name in options.keys() & {"is_causal", "local_window_size", "q_offset"}
         }
         options["mask"] = _visible(call.query.shape[1], call.key.shape[1], **positions)[None, None]
-    copies = call.copies if implementation == "cudnn" else 1
+    copies = call.copies
+    if implementation == "xla":  # It holds every score. On a GPU, it cannot compile the products of one fp16 query.
+        copies = 2 if call.query.shape[1] == 1 else 1
     return passes(jax.nn.dot_product_attention, call, copies, **options, implementation=implementation)
 
 
@@ -88,8 +90,12 @@ def error(actual: jax.Array, expected: jax.Array, *, by_head: bool = False) -> N
 
     With `by_head`, it is `[B, heads]`.
     """
-    with jax.enable_x64():
-        return np.asarray(_error(actual, expected, (1, 3) if by_head else None))
+    axes = (1, 3) if by_head else None
+    found, wanted = (np.asarray(x).astype(np.float64, copy=False) for x in (actual, expected))
+    with np.errstate(all="ignore"):
+        difference = np.abs(found - wanted)
+        in_l2 = np.sqrt(np.square(difference).sum(axes) / np.square(wanted).sum(axes))
+        return np.where(np.isnan(in_l2), np.inf, np.maximum(in_l2, difference.max(axes) / np.abs(wanted).max(axes)))
 
 
 def bound(stock_error: NDArray[np.float64], dtype: DTypeLike) -> NDArray[np.float64]:
@@ -154,13 +160,6 @@ def _passes(
     *operands, d_output = (x.astype(dtype) for x in tensors)
     output, pull_back = jax.vjp(first_copy, *operands)
     return output, *pull_back(d_output)
-
-
-@functools.partial(jax.jit, static_argnums=2)
-def _error(actual: jax.Array, expected: jax.Array, axes: tuple[int, ...] | None) -> jax.Array:
-    difference = jnp.abs(actual.astype(np.float64) - expected)
-    in_l2 = jnp.sqrt(jnp.square(difference).sum(axes) / jnp.square(expected).sum(axes))
-    return jnp.where(jnp.isnan(in_l2), jnp.inf, jnp.maximum(in_l2, difference.max(axes) / jnp.abs(expected).max(axes)))
 
 
 def _formula_options(call: Call) -> dict[str, Any]:
