@@ -46,10 +46,11 @@ def pytest_configure(config):
 
     if hasattr(config, "workerinput"):
         return
+    # Tuning a fusion takes time, and copies of its operands, which may be huge. cuBLAS's products need no compiling.
+    untuned = "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"
+    os.environ["XLA_FLAGS"] = f"{untuned} {os.environ.get('XLA_FLAGS', '')}"
     if config.getoption("stress"):
         config.option.maxschedchunk = 1  # xdist then keeps to the order of the tests.
-        # Tuning a fusion takes time, and copies of its operands, which may be huge.
-        os.environ["XLA_FLAGS"] = f"--xla_gpu_autotune_level=0 {os.environ.get('XLA_FLAGS', '')}"
     else:
         config.pluginmanager.register(GpuRecorder(ROOT))
 

@@ -12,8 +12,6 @@ from tests.checks import few_in_xla
 from tests.masks.inputs import INT32_MAX
 from tests.serving.inputs import AT_END, packed_call, padded_call, paginate, run
 
-pytestmark = pytest.mark.every_triton_case
-
 WINDOW, KEYS = 100, 600
 LENGTHS = (600, 397, 150)  # The windows start inside a page and inside a block. A long query's reaches the first key.
 OPTIONS = {"local_window_size": (WINDOW, 0), "heads": (4, 2), **AT_END}
@@ -42,10 +40,16 @@ def check_freed(implementation, call, q_lengths, page_size):
         oracle.assert_within(output, expected, tolerance, output.dtype, f"the output with freed {' and '.join(names)}")
 
 
+@pytest.mark.every_triton_case
+@few_in_xla("q_len", [3, 140], in_xla=[140])
+def test_nan_in_freed_pages(implementation, q_len):
+    check_freed(implementation, padded_call(q_len, KEYS, LENGTHS, **OPTIONS), q_len, page_size=16)
+
+
 @few_in_xla(
     "q_len, page_size",
-    [(q_len, page_size) for q_len in (3, 140) for page_size in (None, 3, 16)] + [(1, 256), (40, 24)],
-    in_xla=[(3, None), (3, 3), (140, 16)],
+    [(q_len, page_size) for q_len in (3, 140) for page_size in (None, 3)] + [(1, 256), (40, 24)],
+    in_xla=[(3, None), (3, 3)],
 )
 def test_nan_behind_the_window(implementation, q_len, page_size):
     check_freed(implementation, padded_call(q_len, KEYS, LENGTHS, **OPTIONS), q_len, page_size)

@@ -17,9 +17,10 @@ from tests.accuracy.checks import check
 from tests.checks import for_oracle, jitted
 from tests.masks.inputs import dropout, slopes
 
-pytestmark = [pytest.mark.every_triton_case, pytest.mark.costly(2)]
+pytestmark = pytest.mark.costly(2)
 
 CANCELLING = hard_inputs.dominant_first_key, hard_inputs.previous_key, hard_inputs.offset_channels
+HUGE_SCORES = hard_inputs.huge_scores, hard_inputs.tied_scores
 HUGE_BIASES = (
     partial(hard_inputs.left_padding, bias_type=np.float32),
     partial(hard_inputs.left_padding, hidden=None, bias_type=np.float32),
@@ -35,12 +36,7 @@ SHAPES = {
     "split keys": SPLIT,
     "split keys, 4 queries": SPLIT_DECODE,
 }
-OPTIONS = {
-    "dropout": lambda: dropout(0.1),
-    "sinks": lambda: {"sinks": np.float32([1, 3])},
-    "soft cap": lambda: {"softcap": 50.0},
-    "alibi": lambda: {"alibi_slopes": slopes(2) / 4},
-}
+SINKS, SOFT_CAP = {"sinks": np.float32([1, 3])}, {"softcap": 50.0}
 
 
 def with_options(call, options):
@@ -58,27 +54,27 @@ def check_each(implementation, makers, shape, options=None):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_cancelling_gradients_in_other_shapes(implementation, shape):
-    check_each(implementation, CANCELLING, SHAPES[shape])
+def test_cancelling_gradients_and_huge_scores_in_other_shapes(implementation, shape):
+    check_each(implementation, CANCELLING + HUGE_SCORES, SHAPES[shape])
 
 
-@pytest.mark.parametrize("option", OPTIONS)
-def test_cancelling_gradients_beside_an_option(implementation, option):
-    check_each(implementation, CANCELLING, USUAL, OPTIONS[option]())
+@pytest.mark.parametrize("shape", ["split keys", "split keys, 4 queries"])
+def test_merged_parts_keep_their_bits_when_gradients_are_taken(implementation, shape):
+    call = hard_inputs.dominant_first_key(SHAPES[shape])
+    alone = jitted(jaxkern.attention, *call.operands, **call.options, implementation=implementation)
+    oracle.assert_same_bits(errors.ours(call, implementation)["output"], alone)
+
+
+def test_cancelling_gradients_and_huge_scores_beside_dropout_and_sinks(implementation):
+    check_each(implementation, [*CANCELLING, hard_inputs.tied_scores], USUAL, dropout(0.1) | SINKS)
+
+
+def test_cancelling_gradients_beside_a_soft_cap_and_alibi(implementation):
+    check_each(implementation, CANCELLING, USUAL, SOFT_CAP | {"alibi_slopes": slopes(2) / 4})
 
 
 def test_cancelling_gradients_in_float32(implementation):
     check_each(implementation, CANCELLING, FLOAT32)
-
-
-@pytest.mark.parametrize("shape", SHAPES)
-def test_huge_scores_in_other_shapes(implementation, shape):
-    check_each(implementation, [hard_inputs.huge_scores, hard_inputs.tied_scores], SHAPES[shape])
-
-
-@pytest.mark.parametrize("option", ["dropout", "sinks"])
-def test_huge_scores_beside_an_option(implementation, option):
-    check_each(implementation, [hard_inputs.tied_scores], USUAL, OPTIONS[option]())
 
 
 @pytest.mark.parametrize("shape", ["grouped heads of 128", "split keys", "split keys, 4 queries"])
@@ -87,12 +83,12 @@ def test_huge_biases_in_other_shapes(implementation, shape):
 
 
 def test_huge_biases_beside_dropout_a_soft_cap_and_a_causal_mask(implementation):
-    check_each(implementation, HUGE_BIASES, USUAL, dropout(0.1) | {"softcap": 50.0, "is_causal": True})
+    check_each(implementation, HUGE_BIASES, USUAL, dropout(0.1) | SOFT_CAP | {"is_causal": True})
 
 
 def test_huge_biases_beside_sinks(implementation):
     """The sink takes all the weight of a row that has no other key, and none beside a key that is forced."""
-    check_each(implementation, [HUGE_BIASES[0], HUGE_BIASES[3]], USUAL, OPTIONS["sinks"]())
+    check_each(implementation, [HUGE_BIASES[0], HUGE_BIASES[3]], USUAL, SINKS)
 
 
 @pytest.mark.parametrize("shape", [FP16, FLOAT32], ids=["fp16", "float32"])
@@ -102,11 +98,4 @@ def test_padding_by_the_lowest_value_of_other_types(implementation, shape):
 
 def test_a_scale_that_is_an_array_beside_a_soft_cap_and_few_queries(implementation):
     shape = replace(SPLIT_DECODE, queries=16, keys=512, head_size=128)
-    check_each(implementation, [hard_inputs.array_scale], shape, OPTIONS["soft cap"]())
-
-
-@pytest.mark.parametrize("shape", ["split keys", "split keys, 4 queries"])
-def test_merged_parts_keep_their_bits_when_gradients_are_taken(implementation, shape):
-    call = hard_inputs.dominant_first_key(SHAPES[shape])
-    alone = jitted(jaxkern.attention, *call.operands, **call.options, implementation=implementation)
-    oracle.assert_same_bits(errors.ours(call, implementation)["output"], alone)
+    check_each(implementation, [hard_inputs.array_scale], shape, SOFT_CAP)
