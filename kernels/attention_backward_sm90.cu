@@ -8,15 +8,18 @@
 // Every gradient is summed in one warpgroup's registers, in a fixed order. Computing S and dP twice buys that: no
 // atomics, no float32 buffer to clear and convert, and the same bits on every run.
 //
+// The sweep for dQ also finds each query's shift and D, and stores them for the other. A kernel of its own for that
+// would leave the tensor cores idle while it read the output.
+//
 // As in the forward kernel, consumers take turns on one stream of blocks. A turn starts the block before's gradients,
 // then this block's S and dP.
 #include "attention_io.cuh"
 #include "attention_masks.cuh"
 #include "attention_modifiers.cuh"
 #include "attention_terms.cuh"
+#include "long_sum.cuh"
 #include "plan.cuh"
 #include "score_gradients.cuh"
-#include "softmax.cuh"
 
 using Element = Plan::Element;
 using KeySideRows = TileOperand<Plan, Plan::KeySideRows>;
@@ -30,7 +33,7 @@ using ValueSideGradient = Result<Plan, Plan::ValueSideGradient>;
 constexpr bool KEY_SIDE = Plan::KeySideGradient::present, VALUE_SIDE = Plan::ValueSideGradient::present;
 
 struct Inputs {
-  const TensorMap &key_side_rows, &value_side_rows, &key_side_columns, &value_side_columns;
+  const TensorMap &key_side_rows, &value_side_rows, &key_side_columns, &value_side_columns, &output, &remainder;
 };
 
 struct Gradients {
@@ -39,7 +42,26 @@ struct Gradients {
   ScoreGradients<Plan>::Arrays of_scores;
 };
 
-DEVICE void produce(Inputs maps, const ScoreArrays& arrays, Gradients gradients, const float2* terms, int* order) {
+DEVICE void store_unseen_terms(QueryTerms* terms, Rows rows) {
+  const int end = min(rows.first + Plan::tile_rows, Plan::queries);
+  NO_UNROLL for (int row = max(rows.first, 0) + lane_index(); row < end; row += WARP_THREADS) {
+    terms[terms_index<Plan>(rows.batch, rows.head, row)] = {};
+  }
+}
+
+// Consumers read these themselves, and would otherwise wait for DRAM as they open the tile.
+DEVICE void prefetch_outputs(Inputs maps, Rows rows) {
+  if (!elect_one()) return;
+  UNROLL for (int panel = 0; panel < Plan::ValueSideRows::panels; ++panel) {
+    const auto corner = [&](auto own_batch) {
+      return Corner4{panel * PANEL_COLUMNS, rows.head, rows.first, int(broadcast_index(rows.batch, own_batch))};
+    };
+    tma::prefetch_to_l2(maps.output, corner(Plan::Saved::output_batch{}));
+    tma::prefetch_to_l2(maps.remainder, corner(Plan::Saved::remainder_batch{}));
+  }
+}
+
+DEVICE void produce(Inputs maps, const ScoreArrays& arrays, Gradients gradients, QueryTerms* terms, int* order) {
   KeySideRows key_side_rows;
   ValueSideRows value_side_rows;
   KeySideColumns key_side_columns;
@@ -52,25 +74,32 @@ DEVICE void produce(Inputs maps, const ScoreArrays& arrays, Gradients gradients,
     const Rows rows = tile.rows;
     if (Plan::has_unseeing_rows && tile.columns.is_empty()) {
       tiles.claim_next();
+      if (!Plan::transposed) store_unseen_terms(terms, rows);
       if (KEY_SIDE) gradients.key_side.store_zeros(rows);
       if (VALUE_SIDE) gradients.value_side.store_zeros(rows);
       continue;
     }
     key_side_rows.prefetch(maps.key_side_rows, origin_of(rows));
     if (KEY_SIDE) value_side_rows.prefetch(maps.value_side_rows, origin_of(rows));
+    if (!Plan::transposed) prefetch_outputs(maps, rows);
 
     BlockCursor<Plan> block(tile, arrays.summary);
     NO_UNROLL for (bool is_first = true;; is_first = false, block.advance()) {
       const int head = block.query_head(rows), first = block.first_column(), live_end = tile.columns.live_end;
       if (block.is_last()) tiles.claim_next();
-      key_side_columns.load_block(maps.key_side_columns, {rows.batch, head, first, live_end}, scrubber);
-      value_side_columns.load_block(maps.value_side_columns, {rows.batch, head, first, live_end}, scrubber);
+      if constexpr (Plan::transposed) {
+        column_terms.load({terms + terms_index<Plan>(rows.batch, head, 0), first, live_end},
+                          {arrays.scales, u32(rows.batch)});
+      }
+      const int live_begin = Plan::transposed ? 0 : first_live_key<Plan>(arrays, rows.batch);
+      const BlockOrigin origin = {rows.batch, head, first, live_end, live_begin};
+      key_side_columns.load_block(maps.key_side_columns, origin, scrubber);
+      value_side_columns.load_block(maps.value_side_columns, origin, scrubber);
       if (is_first) {
         key_side_rows.open(maps.key_side_rows, tile);
         if (KEY_SIDE) value_side_rows.load(maps.value_side_rows, origin_of(rows));
       }
       bias.load(arrays.bias, rows, block);
-      if (Plan::transposed) column_terms.load(terms, rows.batch, head, first, live_end);
       if (block.is_last()) break;
     }
   }
@@ -82,59 +111,95 @@ struct Derivative {
 };
 
 // `capped` is the score before anything was added to it, and -inf where it is masked.
-DEVICE Derivative derivative(float capped, float score, float shift, float d_weight, float d, bool is_kept) {
+DEVICE Derivative derivative(float capped, float score, QueryTerms terms, float d_weight, bool is_kept,
+                             ScoreScale<Plan> scale) {
   const bool hides_bias = Plan::Bias::present && capped == minus_infinity();  // Which may be NaN there.
-  const float weight = hides_bias ? 0 : Exponent<Plan>::weight(score, shift);
-  return {is_kept ? weight : 0, weight * ((is_kept ? d_weight : 0) * Plan::Dropout::gain - d)};
+  const float weight =
+      hides_bias ? 0 : scale.weight(Plan::folds_shift ? score : score - terms.unfolded_shift, terms.log2_shift);
+  return {is_kept ? weight : 0, weight * ((is_kept ? d_weight : 0) * Plan::Dropout::gain - terms.d)};
 }
 
 class Consumer {
   using Block = Fragment<Plan::block_columns>;
   using RoundedBlock = Packed<Element, Plan::block_columns>;
+  static constexpr bool CHECKS_SHIFTS = ScoreScale<Plan>::CHECKS_SHIFTS;
+  static constexpr int VALUE_SIDE_CELL = KEY_SIDE ? Plan::KeySideGradient::columns / 8 : 0;  // Of a LongSum.
   enum class Place { FIRST_OF_ALL, FIRST_OF_TILE, LATER };
 
  public:
-  DEVICE Consumer(u32 warp, const ScoreArrays& arrays, const float2* terms, Gradients gradients)
-      : warp_(warp), arrays_(arrays), terms_(terms), gradients_(gradients), turn_(warp / 4), staging_(warp) {}
+  DEVICE Consumer(u32 warp, const ScoreArrays& arrays, TermSources<Plan> sources, QueryTerms* terms,
+                  Gradients gradients)
+      : warp_(warp),
+        arrays_(arrays),
+        sources_(sources),
+        terms_(terms),
+        gradients_(gradients),
+        turn_(warp / 4),
+        staging_(warp) {}
 
-  DEVICE void run() {
-    if (!open_tile()) return;
+  DEVICE void run(UnfoldedFlags<Plan> flags, float4* long_sum_parts) {
+    may_have_unfolded_ = CHECKS_SHIFTS && Plan::transposed && flags.may_be_set();
+    if (open_tile()) run_tiles(long_sum_parts);
+    if (CHECKS_SHIFTS && !Plan::transposed) flags.store(warp_, may_have_unfolded_);
+  }
+
+ private:
+  DEVICE void run_tiles(float4* long_sum_parts) {
     step<Place::FIRST_OF_ALL>(false);
     while (true) {
+      LongSum<Plan> long_sum(long_sum_parts);
       bool accumulate = false;
       NO_UNROLL for (; !block_.is_last(); accumulate = true) {
         block_.advance();
         step<Place::LATER>(accumulate);
+        if (long_sum.count_block()) {
+          if constexpr (KEY_SIDE) long_sum.move_out(key_side_);
+          if constexpr (VALUE_SIDE) long_sum.move_out(value_side_, VALUE_SIDE_CELL);
+        }
       }
       score_gradients_.store(gradients_.of_scores, patch());
       const Rows finished = rows_;
       if (!open_tile()) {
         start_gradients(accumulate);
         finish_gradients<0>();
-        store(finished);
+        store(finished, long_sum);
         break;
       }
       step<Place::FIRST_OF_TILE>(accumulate);
-      store(finished);
+      store(finished, long_sum);
     }
     staging_.finish();
   }
 
- private:
   DEVICE bool open_tile() {
     const Tile tile = key_side_rows_.next_tile();
     rows_ = tile.rows;
     if (tile.columns.is_empty()) return false;
     block_ = BlockCursor<Plan>(tile, arrays_.summary);
-    if constexpr (!Plan::transposed) {
-      UNROLL for (int half = 0; half < 2; ++half) {
-        row_terms_[half] = query_terms<Plan>(terms_, rows_.batch, rows_.head, patch().row(half), Plan::queries);
-      }
-    }
+    if constexpr (!Plan::transposed) find_row_terms();
     return true;
   }
 
+  DEVICE void find_row_terms() {
+    value_side_rows_.wait_full();
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const u32 row = min(u32(patch().row(half)), u32(Plan::queries - 1));
+      const auto d_output = [&](u32 chunk) { return value_side_rows_.chunk(patch().tile_row(half), chunk); };
+      row_terms_[half] = sources_.find(rows_.batch, rows_.head, row, scale_of(rows_), d_output);
+      may_have_unfolded_ |= CHECKS_SHIFTS && __any_sync(ALL_LANES, row_terms_[half].unfolded_shift != 0);
+    }
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const u32 row = patch().row(half);
+      if (row < Plan::queries && Block::first_column() == 0) {
+        terms_[terms_index<Plan>(rows_.batch, rows_.head, row)] = row_terms_[half];
+      }
+    }
+    __syncwarp();
+  }
+
   DEVICE ScorePatch<Plan> patch() const { return {rows_, block_, int(warp_)}; }
+
+  DEVICE ScoreScale<Plan> scale_of(Rows rows) const { return {arrays_.scales, u32(rows.batch)}; }
 
   // dP starts only when the gradients have finished, and takes over the registers that they were reading.
   template <Place PLACE>
@@ -149,13 +214,14 @@ class Consumer {
     if (HAS_BLOCK_BEFORE) finish_gradients<1>();
     value_side_columns_.wait_full();
     if constexpr (KEY_SIDE) {
-      if (PLACE != Place::LATER) value_side_rows_.wait_full();
+      if (Plan::transposed && PLACE != Place::LATER) value_side_rows_.wait_full();
       start_product<Plan::ValueSideRows::depth>(d_weights, value_side_rows_, value_side_columns_, D);
     }
     turn_.pass();
 
     const ScorePatch<Plan> at = patch();
-    const Addends<Plan> addends(at, arrays_, bias_);
+    const ScoreScale<Plan> scale = scale_of(rows_);
+    const Addends<Plan> addends(at, arrays_, bias_, scale);
     const Dropout<Plan> dropout(at, arrays_);
     bias_.open();
     if (Plan::transposed && !Plan::terms_in_products) column_terms_.wait_full();
@@ -163,9 +229,10 @@ class Consumer {
     wgmma::pin(scores);
     if (!KEY_SIDE) key_side_columns_.release(key_side_columns_.stage());
     if (block_.is_last()) key_side_rows_.release_and_advance();
-    SoftCap<Plan>::apply(scores);
+    if (may_have_unfolded_ && (!Plan::transposed || column_terms_.has_unfolded())) subtract_unfolded_shifts(scores);
+    SoftCap<Plan>::apply(scores, scale);
     masks::apply(scores, at, arrays_);
-    if constexpr (Plan::terms_in_products) exponentiate(scores);
+    if constexpr (Plan::terms_in_products) exponentiate(scores, scale);
 
     if constexpr (KEY_SIDE) {
       wgmma::wait<0>();
@@ -176,7 +243,7 @@ class Consumer {
     if constexpr (Plan::terms_in_products) {
       multiply_and_round(scores, d_weights);
     } else {
-      differentiate(scores, d_weights, at, addends, dropout);
+      differentiate(scores, d_weights, at, addends, dropout, scale);
     }
     bias_.close();
     if (Plan::transposed) column_terms_.release_by_warp_and_advance();
@@ -191,10 +258,30 @@ class Consumer {
     wgmma::commit();
   }
 
-  // With the terms in the products, this and the next are all that is left of `differentiate`. This runs under dP.
-  static DEVICE void exponentiate(Block& scores) {
-    UNROLL for (int i = 0; i < Plan::block_columns / 2; ++i) scores.values[i] =
-        Exponent<Plan>::weight(scores.values[i], 0);
+  // The terms of the queries of one pair of scores.
+  struct PairTerms {
+    QueryTerms x, y;
+  };
+  DEVICE PairTerms terms_of(int half, int pair) const {
+    if constexpr (!Plan::transposed) return {row_terms_[half], row_terms_[half]};
+    const float2 shift = column_terms_.pair(SHIFT, pair), d = column_terms_.pair(D, pair);
+    const float2 unfolded = column_terms_.pair(UNFOLDED, pair);
+    return {{shift.x, d.x, unfolded.x}, {shift.y, d.y, unfolded.y}};
+  }
+
+  DEVICE void subtract_unfolded_shifts(Block& scores) const {
+    UNROLL for (int pair = 0; pair < Block::PAIRS; ++pair) {
+      UNROLL for (int half = 0; half < 2; ++half) {
+        const PairTerms terms = terms_of(half, pair);
+        scores.at(half, pair, 0) -= terms.x.unfolded_shift, scores.at(half, pair, 1) -= terms.y.unfolded_shift;
+      }
+    }
+  }
+
+  // When the tensor cores have subtracted the shift and D, only the exponential and one product remain of
+  // `differentiate`. The exponential runs under dP.
+  static DEVICE void exponentiate(Block& scores, ScoreScale<Plan> scale) {
+    UNROLL for (int i = 0; i < Plan::block_columns / 2; ++i) scores.values[i] = scale.weight(scores.values[i], 0);
     wgmma::pin(scores);
     wgmma::keep_wait_below();
   }
@@ -208,16 +295,14 @@ class Consumer {
 
   // From S and dP to the rounded operands of the gradients' products.
   DEVICE void differentiate(Block& scores, Block& d_weights, const ScorePatch<Plan>& at, const Addends<Plan>& addends,
-                            const Dropout<Plan>& dropout) {
+                            const Dropout<Plan>& dropout, ScoreScale<Plan> scale) {
     UNROLL for (int pair = 0; pair < Block::PAIRS; ++pair) {
       UNROLL for (int half = 0; half < 2; ++half) {
-        const float2 own = row_terms_[half];
-        const float2 shift = Plan::transposed ? column_terms_.pair(SHIFT, pair) : float2{own.x, own.x};
-        const float2 d = Plan::transposed ? column_terms_.pair(D, pair) : float2{own.y, own.y};
+        const PairTerms terms = terms_of(half, pair);
         const float2 capped = scores.pair_at(half, pair), score = addends.add_to(capped, half, pair);
         const float2 d_weight = KEY_SIDE ? d_weights.pair_at(half, pair) : float2{};
-        const Derivative x = derivative(capped.x, score.x, shift.x, d_weight.x, d.x, dropout.keeps(half, pair, 0));
-        const Derivative y = derivative(capped.y, score.y, shift.y, d_weight.y, d.y, dropout.keeps(half, pair, 1));
+        const Derivative x = derivative(capped.x, score.x, terms.x, d_weight.x, dropout.keeps(half, pair, 0), scale);
+        const Derivative y = derivative(capped.y, score.y, terms.y, d_weight.y, dropout.keeps(half, pair, 1), scale);
         score_gradients_.add(gradients_.of_scores, at, addends, half, pair, {x.d_score, y.d_score});
         if (VALUE_SIDE) weights_.set(half, pair, {x.kept_weight, y.kept_weight});
         if (KEY_SIDE) {
@@ -248,19 +333,27 @@ class Consumer {
     if (VALUE_SIDE) wgmma::pin(value_side_), value_side_columns_.release(value_side_columns_.stage_before());
   }
 
-  DEVICE void store(Rows rows) {
-    const int first_dead = rows.live_end - rows.first - warp_ * WARP_ROWS;
-    const auto store_side = [&](const auto& side, auto& sums, float factor) {
-      side.store(staging_, rows, warp_, sums,
-                 {{factor, int(Block::row(0)) >= first_dead}, {factor, int(Block::row(1)) >= first_dead}});
+  DEVICE void store(Rows rows, const LongSum<Plan>& long_sum) {
+    if (long_sum.has_parts()) {
+      if constexpr (KEY_SIDE) long_sum.add_to(key_side_);
+      if constexpr (VALUE_SIDE) long_sum.add_to(value_side_, VALUE_SIDE_CELL);
+    }
+    const int live_begin = Plan::transposed ? first_live_key<Plan>(arrays_, rows.batch) : 0;
+    const auto is_dead = [&](int half) {
+      const int row = rows.first + warp_ * WARP_ROWS + Block::row(half);
+      return row >= rows.live_end || (Plan::DeadKeys::present && row < live_begin);
     };
-    if constexpr (KEY_SIDE) store_side(gradients_.key_side, key_side_, Plan::scale);
+    const auto store_side = [&](const auto& side, auto& sums, float factor) {
+      side.store(staging_, rows, warp_, sums, {{factor, is_dead(0)}, {factor, is_dead(1)}});
+    };
+    if constexpr (KEY_SIDE) store_side(gradients_.key_side, key_side_, scale_of(rows).scale());
     if constexpr (VALUE_SIDE) store_side(gradients_.value_side, value_side_, Plan::Dropout::gain);
   }
 
   u32 warp_;
   const ScoreArrays& arrays_;
-  const float2* terms_;
+  TermSources<Plan> sources_;
+  QueryTerms* terms_;
   Gradients gradients_;
   Turn<Plan::consumers> turn_;
   KeySideGradient::Stage staging_;
@@ -274,7 +367,8 @@ class Consumer {
 
   Rows rows_;
   BlockCursor<Plan> block_;
-  float2 row_terms_[2];
+  QueryTerms row_terms_[2];
+  bool may_have_unfolded_;  // Whether some query's shift may have to be subtracted before `ScoreScale::weight`.
   RoundedBlock weights_, d_scores_;
   KeySideGradient::Accumulator key_side_;
   ValueSideGradient::Accumulator value_side_;
@@ -285,8 +379,10 @@ extern "C" __global__ void __launch_bounds__(Plan::threads, 1)
                 const __grid_constant__ TensorMap key_side_columns,
                 const __grid_constant__ TensorMap value_side_columns, const __grid_constant__ TensorMap key_side_map,
                 KeySideGradient::T* key_side, const __grid_constant__ TensorMap value_side_map,
-                ValueSideGradient::T* value_side, float* d_bias, float* d_slopes, const float2* __restrict__ terms,
-                int* order, SCORE_PARAMETERS) {
+                ValueSideGradient::T* value_side, float* d_bias, float* d_slopes,
+                const __grid_constant__ TensorMap output_map, const __grid_constant__ TensorMap remainder_map,
+                TERM_PARAMETERS, QueryTerms* terms, u8* unfolded_flags, int* order, float4* long_sum_parts,
+                SCORE_PARAMETERS) {
   constexpr u32 PRODUCER_WARP = 4 * Plan::consumers;
   const u32 warp = warp_index();
   if (warp == PRODUCER_WARP && elect_one()) {
@@ -309,10 +405,11 @@ extern "C" __global__ void __launch_bounds__(Plan::threads, 1)
   if (warp >= PRODUCER_WARP) {
     give_up_registers<Plan::producer_registers>();
     if (warp == PRODUCER_WARP) {
-      produce({key_side_rows, value_side_rows, key_side_columns, value_side_columns}, arrays, gradients, terms, order);
+      produce({key_side_rows, value_side_rows, key_side_columns, value_side_columns, output_map, remainder_map}, arrays,
+              gradients, terms, order);
     }
   } else {
     claim_registers<Plan::consumer_registers>();
-    Consumer(warp, arrays, terms, gradients).run();
+    Consumer(warp, arrays, TERM_SOURCES, terms, gradients).run({unfolded_flags}, long_sum_parts);
   }
 }

@@ -4,26 +4,27 @@
 #include "attention_pieces.cuh"
 #include "plan.cuh"
 
-using Softmax = OnlineSoftmax<Plan>;
-
 constexpr int COLUMNS = 4;
 constexpr int LOADS_IN_FLIGHT = 8;
 
 struct Part {
-  Softmax::Row total = {minus_infinity(), 0};
+  SoftmaxRow total;
   float4 sums = {};
 
-  DEVICE void add(const Part& other) {
+  DEVICE void add(const Part& other, ScoreScale<Plan> scale) {
     const float shift = fmaxf(total.shift, other.total.shift);
-    const float own_factor = total.factor_to(shift), factor = other.total.factor_to(shift);
-    const auto mix = [&](float own, float theirs) { return own * own_factor + theirs * factor; };
-    total = {shift, mix(total.sum, other.total.sum)};
+    const float own_factor = total.factor_to(shift, scale), factor = other.total.factor_to(shift, scale);
+    // Spelt out, so that the same products are fused whether or not the plan is for gradients.
+    const auto mix = [&](float own, float theirs) { return fmaf(theirs, factor, own * own_factor); };
+    total.move_to(shift, own_factor);
+    total.add(other.total, factor);
     sums = {mix(sums.x, other.sums.x), mix(sums.y, other.sums.y), mix(sums.z, other.sums.z), mix(sums.w, other.sums.w)};
   }
 
   DEVICE Part of_lane(int reach, u32 lanes) const {
     const auto fetch = [&](float x) { return __shfl_xor_sync(lanes, x, reach); };
-    return {{fetch(total.shift), fetch(total.sum)}, {fetch(sums.x), fetch(sums.y), fetch(sums.z), fetch(sums.w)}};
+    return {{fetch(total.shift), fetch(total.sum), Plan::for_gradients ? fetch(total.rounded_sum) : 0},
+            {fetch(sums.x), fetch(sums.y), fetch(sums.z), fetch(sums.w)}};
   }
 };
 
@@ -39,6 +40,8 @@ extern "C" __global__ void __launch_bounds__(Plan::threads, 2) KERNEL_NAME(RESUL
   const u32 lanes = __ballot_sync(ALL_LANES, has_work);
   if (!has_work) return;
 
+  const ShortResults<Plan> results = SHORT_RESULTS;
+  const ScoreScale<Plan> scale = results.scale(split.tile);
   Part merged;
   NO_UNROLL for (int first = first_piece; first < split.pieces; first += LOADS_IN_FLIGHT * Plan::piece_lanes) {
     Part parts[LOADS_IN_FLIGHT];
@@ -47,15 +50,13 @@ extern "C" __global__ void __launch_bounds__(Plan::threads, 2) KERNEL_NAME(RESUL
       parts[i] = {slots.totals[at], reinterpret_cast<const float4&>(slots.sums[at * Plan::value_size + column])};
     }
     UNROLL for (int i = 0; i < LOADS_IN_FLIGHT; ++i) {
-      if (first + i * Plan::piece_lanes < split.pieces) merged.add(parts[i]);
+      if (first + i * Plan::piece_lanes < split.pieces) merged.add(parts[i], scale);
     }
   }
-  UNROLL for (int reach = 1; reach < Plan::piece_lanes; reach *= 2) merged.add(merged.of_lane(reach, lanes));
+  UNROLL for (int reach = 1; reach < Plan::piece_lanes; reach *= 2) merged.add(merged.of_lane(reach, lanes), scale);
   if (first_piece > 0) return;
 
-  const ShortResults<Plan> results = {out, residual, sinks};
-  const RowScale scale = results.finish(split.tile, row, merged.total, column == 0);
-  const float4 sums = merged.sums;
-  reinterpret_cast<uint2&>(out[results.row_index(split.tile, row) * Plan::value_size + column]) = {
-      results.rounded({sums.x, sums.y}, scale), results.rounded({sums.z, sums.w}, scale)};
+  const Normaliser<Plan> normaliser = results.finish(split.tile, row, merged.total, column == 0);
+  results.store(results.row_index(split.tile, row), column, {merged.sums.x, merged.sums.y}, normaliser);
+  results.store(results.row_index(split.tile, row), column + 2, {merged.sums.z, merged.sums.w}, normaliser);
 }

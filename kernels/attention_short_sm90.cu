@@ -26,10 +26,10 @@ DEVICE Piece& ticket(const Queries& queries) {
 }
 
 template <class Blocks>
-DEVICE void load_blocks(Blocks& ring, Source from, const Piece& piece) {
+DEVICE void load_blocks(Blocks& ring, Source from, const Piece& piece, int live_begin = 0) {
   const int head = u32(piece.tile.index) / Plan::Tile::per_key_head;
   NO_UNROLL for (int block = 0; block < piece.blocks; ++block) {
-    ring.load(from, {piece.tile.batch, head, piece.keys.begin + block * Plan::block_keys, piece.keys.end});
+    ring.load(from, {piece.tile.batch, head, piece.keys.begin + block * Plan::block_keys, piece.keys.end, live_begin});
   }
 }
 
@@ -56,7 +56,12 @@ DEVICE void produce_queries_and_keys(const TensorMap& q, Source k, SequenceArray
 
 DEVICE void produce_values(Source v, SequenceArrays arrays) {
   Values values;
-  Schedule<Plan>(arrays).walk([](int, SplitTile) {}, [&](const Piece& piece) { load_blocks(values, v, piece); });
+  Schedule<Plan>(arrays).walk([](int, SplitTile) {},
+                              [&](const Piece& piece) {
+                                // A mask replaces the score of a key behind the window, but its value's NaN would
+                                // survive a weight of 0.
+                                load_blocks(values, v, piece, Plan::DeadKeys::present ? max(piece.keys.low, 0) : 0);
+                              });
 }
 
 // Rows of a packed array that lie in no sequence see no key. Each lane looks one up, and the warp writes those found.
@@ -96,26 +101,26 @@ class Exchange {
 
   DEVICE int first_pair() const { return key_warp_ * SHARE_PAIRS; }
 
-  DEVICE Share add_up(Sums& sums, Softmax::Row (&totals)[2]) const {
+  DEVICE Share add_up(Sums& sums, SoftmaxRow (&totals)[2], ScoreScale<Plan> scale) const {
     meet();  // All have read the last piece's.
     UNROLL for (int half = 0; half < HALVES; ++half) {
-      UNROLL for (int pair = 0; pair < Sums::PAIRS; ++pair) cell<float2>(key_warp_, half, pair) =
-          sums.pair_at(half, pair);
-      cell<Softmax::Row>(key_warp_, half, TOTAL) = totals[half];
+      UNROLL for (int pair = 0; pair < Sums::PAIRS; ++pair) cell(key_warp_, half, pair) = sums.pair_at(half, pair);
+      cell(key_warp_, half, TOTAL) = {totals[half].shift, totals[half].sum};
+      if (Plan::for_gradients) cell(key_warp_, half, ROUNDED_SUM).x = totals[half].rounded_sum;
     }
     meet();
     Share share = {};
     UNROLL for (int half = 0; half < HALVES; ++half) {
-      Softmax::Row& total = totals[half] = {minus_infinity(), 0};
+      SoftmaxRow& total = totals[half] = {};
       UNROLL for (int from = 0; from < Plan::key_warps; ++from) {
-        total.shift = fmaxf(total.shift, cell<Softmax::Row>(from, half, TOTAL).shift);
+        total.shift = fmaxf(total.shift, total_of(from, half).shift);
       }
       UNROLL for (int from = 0; from < Plan::key_warps; ++from) {
-        const Softmax::Row part = cell<Softmax::Row>(from, half, TOTAL);
-        const float factor = part.factor_to(total.shift);
-        total.sum += factor * part.sum;
+        const SoftmaxRow part = total_of(from, half);
+        const float factor = part.factor_to(total.shift, scale);
+        total.add(part, factor);
         UNROLL for (int pair = 0; pair < SHARE_PAIRS; ++pair) {
-          const float2 x = cell<float2>(from, half, min(first_pair() + pair, Sums::PAIRS - 1));
+          const float2 x = cell(from, half, min(first_pair() + pair, Sums::PAIRS - 1));
           share.at(half, pair, 0) += factor * x.x, share.at(half, pair, 1) += factor * x.y;
         }
       }
@@ -124,16 +129,20 @@ class Exchange {
   }
 
  private:
-  static constexpr int TOTAL = Sums::PAIRS, CELL_BYTES = sizeof(float2);
+  static constexpr int TOTAL = Sums::PAIRS, ROUNDED_SUM = TOTAL + 1, CELLS = ROUNDED_SUM + Plan::for_gradients;
   static_assert(Plan::key_warps == 1 ||
-                CONSUMER_WARPS * HALVES * (TOTAL + 1) * WARP_THREADS * CELL_BYTES <= Plan::exchange_bytes);
+                CONSUMER_WARPS * HALVES * CELLS * WARP_THREADS * sizeof(float2) <= Plan::exchange_bytes);
 
   DEVICE void meet() const { meet_warps<Plan::key_warps>(row_warp_); }
 
-  template <class T>
-  DEVICE T& cell(u32 key_warp, int half, int pair) const {
-    const u32 line = ((row_warp_ * Plan::key_warps + key_warp) * HALVES + half) * (TOTAL + 1) + pair;
-    return shared_object<T>(arena(Plan::exchange) + (line * WARP_THREADS + lane_index()) * CELL_BYTES);
+  DEVICE float2& cell(u32 key_warp, int half, int index) const {
+    const u32 line = ((row_warp_ * Plan::key_warps + key_warp) * HALVES + half) * CELLS + index;
+    return shared_object<float2>(arena(Plan::exchange) + (line * WARP_THREADS + lane_index()) * sizeof(float2));
+  }
+
+  DEVICE SoftmaxRow total_of(u32 key_warp, int half) const {
+    const float2 total = cell(key_warp, half, TOTAL);
+    return {total.x, total.y, Plan::for_gradients ? cell(key_warp, half, ROUNDED_SUM).x : 0};
   }
 
   u32 row_warp_, key_warp_;
@@ -143,32 +152,37 @@ class Consumer {
  public:
   DEVICE explicit Consumer(u32 warp) : row_warp_(warp % Plan::row_warps), key_warp_(warp / Plan::row_warps) {}
 
-  DEVICE void run(const ShortScoreArrays<Plan>& arrays, ShortResults<Plan> results, Slots<Plan> slots) {
+  DEVICE void run(const ShortScoreArrays<Plan>& arrays, ShortResults<Plan> results, Slots<Plan> slots,
+                  float4* long_sum_parts) {
     while (true) {
       queries_.wait_full();
       const Piece piece = ticket(queries_);
       const int blocks = uniform(piece.blocks);
       if (blocks < 0) return;
-      const ShortScores<Plan> rules(piece, row_warp_ * WARP_ROWS, arrays);
+      const ScoreScale<Plan> scale = results.scale(piece.tile);
+      const ShortScores<Plan> rules(piece, row_warp_ * WARP_ROWS, arrays, scale);
       Softmax softmax;
-      softmax.reset();
+      LongWeightedSum<Plan> long_sum(long_sum_parts);
       Sums sums = {};
       NO_UNROLL for (int block = 0; block < blocks; ++block) {
         const int first_key = piece.keys.begin + block * Plan::block_keys + first_of_share();
         Fragment<Plan::block_columns> scores;
         multiply_keys(scores, block == blocks - 1);
         rules.modify_and_mask(scores, first_key);
-        softmax.update<false>(scores);
+        softmax.update<false>(scores, scale);
+        softmax.add_rounded(scores);
         rules.drop(scores, first_key);
         softmax.rescale(sums);
-        add_values(sums, scores, block == blocks - 1);
+        add_values(sums, scores, block == blocks - 1 || (Plan::DeadKeys::present && block == 0));
+        if (long_sum.count_block()) long_sum.move_out(sums, softmax.shifts(), scale);
       }
       queries_.release_by_warp_and_advance();
+      if (long_sum.has_parts()) long_sum.add_to(sums, softmax.shifts(), scale);
 
-      Softmax::Row totals[2] = {softmax.total(0), softmax.total(1)};
+      SoftmaxRow totals[2] = {softmax.total(0), softmax.total(1)};
       if constexpr (Plan::key_warps > 1) {
         const Exchange exchange(row_warp_, key_warp_);
-        store(piece, exchange.add_up(sums, totals), exchange.first_pair(), totals, results, slots);
+        store(piece, exchange.add_up(sums, totals, scale), exchange.first_pair(), totals, results, slots);
       } else {
         store(piece, sums, 0, totals, results, slots);
       }
@@ -192,10 +206,10 @@ class Consumer {
     keys_.release_by_warp_and_advance();
   }
 
-  DEVICE void add_values(Sums& sums, Fragment<Plan::block_columns>& scores, bool is_last) {
+  DEVICE void add_values(Sums& sums, Fragment<Plan::block_columns>& scores, bool may_be_partly_live) {
     Packed<Element, Plan::block_columns> weights;
     weights.assign(scores);
-    values_.wait_loaded(is_last);
+    values_.wait_loaded(may_be_partly_live);
     if constexpr (BY_WARPGROUPS) {
       wgmma::pin(sums);
       wgmma::pin(weights);
@@ -216,7 +230,7 @@ class Consumer {
   }
 
   template <int COLUMNS>
-  DEVICE void store(const Piece& piece, Fragment<COLUMNS> sums, int first_pair, const Softmax::Row (&totals)[2],
+  DEVICE void store(const Piece& piece, Fragment<COLUMNS> sums, int first_pair, const SoftmaxRow (&totals)[2],
                     ShortResults<Plan> results, Slots<Plan> slots) const {
     const int first_column = 8 * first_pair + sums.first_column();
     const auto for_each_pair = [&](int half, auto visit) {
@@ -234,10 +248,9 @@ class Consumer {
         float* to = slots.sums + at * Plan::value_size;
         for_each_pair(half, [&](int column, float2 x) { reinterpret_cast<float2&>(to[column]) = x; });
       } else {
-        const RowScale scale = results.finish(piece.tile, row, totals[half], first_column == 0);
-        Element* to = results.out + results.row_index(piece.tile, row) * Plan::value_size;
-        for_each_pair(half,
-                      [&](int column, float2 x) { reinterpret_cast<u32&>(to[column]) = results.rounded(x, scale); });
+        const Normaliser<Plan> normaliser = results.finish(piece.tile, row, totals[half], first_column == 0);
+        const i64 at = results.row_index(piece.tile, row);
+        for_each_pair(half, [&](int column, float2 x) { results.store(at, column, x, normaliser); });
       }
     }
     __syncwarp();
@@ -255,7 +268,7 @@ extern "C" __global__ void __launch_bounds__(Plan::threads, Plan::residents)
                 const int* query_lengths, const int* key_lengths, const int* query_offsets, const int2* key_spans,
                 const Plan::Bias::Element* __restrict__ bias, const bool* __restrict__ mask,
                 const int* __restrict__ query_segments, const int* __restrict__ key_segments, const float* alibi_slopes,
-                const uint2* dropout_seeds) {
+                const uint2* dropout_seeds, float4* long_sum_parts) {
   const u32 warp = warp_index();
   if (warp == CONSUMER_WARPS && elect_one()) tma::prefetch_maps(q, k, v);
   if (warp == 0 && elect_one()) {
@@ -271,9 +284,9 @@ extern "C" __global__ void __launch_bounds__(Plan::threads, Plan::residents)
   } else if (warp > CONSUMER_WARPS) {
     produce_values({v, value_pool, value_table}, sequences);
   } else {
-    const ShortResults<Plan> results = {out, residual, sinks};
+    const ShortResults<Plan> results = SHORT_RESULTS;
     if constexpr (Plan::Packing::present) store_rows_in_no_sequence(warp, sequences, results);
     Consumer(warp).run({bias, mask, query_segments, key_segments, alibi_slopes, dropout_seeds}, results,
-                       {split_tiles, slot_sums, slot_totals});
+                       {split_tiles, slot_sums, slot_totals}, long_sum_parts);
   }
 }

@@ -15,6 +15,7 @@ import triton
 import triton.language as tl
 
 from jaxkern.kernels.triton_attention_io import (
+    as_operand,
     load_block,
     load_own_rows,
     load_rows,
@@ -26,13 +27,15 @@ from jaxkern.kernels.triton_attention_io import (
 )
 from jaxkern.kernels.triton_attention_scores import (
     INFINITY,
+    add_product,
     capped,
     distances,
     dot,
     is_kept,
     masked,
     patch,
-    weights,
+    score_products,
+    to_log2,
     with_addends,
 )
 from jaxkern.kernels.triton_attention_tiles import (
@@ -42,8 +45,15 @@ from jaxkern.kernels.triton_attention_tiles import (
     row_steps,
     sequence_value,
 )
+from jaxkern.kernels.triton_common import LOG2_E
 
-_UNRESOLVED = tl.constexpr(-(2.0**24))
+
+class Terms(NamedTuple):
+    """Of each query: P = exp2(to_log2(S - shift) - log2_sum), and dS = P (dP - d)."""
+
+    shift: tl.tensor
+    log2_sum: tl.tensor
+    d: tl.tensor
 
 
 class Sums(NamedTuple):
@@ -54,20 +64,26 @@ class Sums(NamedTuple):
 
 @triton.jit
 def _terms_of(terms, batch, head, queries, plan: tl.constexpr):
-    """The addresses of the queries' shifts, and of their D."""
-    shifts = terms + (batch.to(tl.int64) * plan.heads + head) * (2 * plan.padded_queries) + queries
-    return shifts, shifts + plan.padded_queries
+    """The addresses of the queries' terms."""
+    first = terms + (batch.to(tl.int64) * plan.heads + head) * (3 * plan.padded_queries) + queries
+    return Terms(first, first + plan.padded_queries, first + 2 * plan.padded_queries)
 
 
 @triton.jit
 def _load_terms(terms, batch, head, queries, plan: tl.constexpr):
-    shifts, ds = _terms_of(terms, batch, head, queries, plan)
-    return tl.load(shifts), tl.load(ds)
+    """Shaped to broadcast against the scores."""
+    places = _terms_of(terms, batch, head, queries, plan)
+    axis: tl.constexpr = 0 if plan.transposed else 1
+    return Terms(
+        tl.load(places.shift).expand_dims(axis),
+        tl.load(places.log2_sum).expand_dims(axis),
+        tl.load(places.d).expand_dims(axis),
+    )
 
 
 @triton.jit
 def query_terms(arrays, plan: tl.constexpr):
-    """What the sweeps need of each query: its residual as a shift, and D = dO . O - d_residual."""
+    """Finds the `Terms` of each query, where D = dO . O - d_residual."""
     index, tiles = tl.program_id(0), plan.padded_queries // plan.tile_rows
     batch, head = index // plan.heads // tiles, index % plan.heads
     queries = index // plan.heads % tiles * plan.tile_rows + tl.arange(0, plan.tile_rows)
@@ -75,17 +91,19 @@ def query_terms(arrays, plan: tl.constexpr):
 
     outputs = load_rows(arrays.output, row_index(batch, queries, head, plan.Output), is_live, plan.Output)
     d_outputs = load_rows(arrays.d_output, row_index(batch, queries, head, plan.DOutput), is_live, plan.DOutput)
-    d = tl.sum(outputs.to(tl.float32) * d_outputs.to(tl.float32), 1)
+    remainders = load_rows(arrays.remainder, row_index(batch, queries, head, plan.Remainder), is_live, plan.Remainder)
+    d_outputs = as_operand(d_outputs, d_outputs.dtype, plan)  # As dP takes them, or D would not cancel against it.
+    d = tl.sum((outputs.to(tl.float32) + remainders.to(tl.float32)) * d_outputs.to(tl.float32), 1)
     if plan.DResidual.present:
         d -= tl.load(arrays.d_residual + row_index(batch, queries, head, plan.DResidual), is_live, 0.0)
-    log_total = tl.load(arrays.residual + row_index(batch, queries, head, plan.Residual), is_live, -INFINITY)
+    stats = arrays.stats + 2 * row_index(batch, queries, head, plan.Stats)
+    shift, log_sum = tl.load(stats, is_live, 0.0), tl.load(stats + 1, is_live, -INFINITY)
 
-    # A query that saw no key gets weights of exp(-inf). So does one whose bias has swallowed the log of its sum: its
-    # weights could be rebuilt only as many times too large.
-    is_dropped = log_total < _UNRESOLVED if plan.has_bias else log_total == -INFINITY
-    shifts, ds = _terms_of(arrays.terms, batch, head, queries, plan)
-    tl.store(shifts, tl.where(is_dropped, INFINITY, log_total * plan.Shift.per_log))
-    tl.store(ds, tl.where(is_dropped, 0.0, d))
+    # A query that saw no key gets weights of 0, and its cotangents, which may be NaN, go no further.
+    places, is_unseeing = _terms_of(arrays.terms, batch, head, queries, plan), log_sum == -INFINITY
+    tl.store(places.shift, shift)
+    tl.store(places.log2_sum, tl.where(is_unseeing, INFINITY, log_sum * LOG2_E))
+    tl.store(places.d, tl.where(is_unseeing, 0.0, d))
 
 
 @triton.jit
@@ -99,17 +117,17 @@ def _add_to_bias_gradient(d_bias, d_scores, tile, at, plan: tl.constexpr):
 
 
 @triton.jit
-def _differentiate(sums, key_rows, value_rows, shift, d, head, tile, block, arrays, plan: tl.constexpr):
+def _differentiate(sums, key_rows, value_rows, terms, head, tile, block, arrays, plan: tl.constexpr):
     key_side, value_side, slopes = sums
     at = patch(tile, head, block, plan)
     column_head = head if plan.transposed else head // plan.group
     key_block = load_block(arrays.key_side_columns, None, tile, column_head, block, plan.KeySideColumns, plan)
     value_block = load_block(arrays.value_side_columns, None, tile, column_head, block, plan.ValueSideColumns, plan)
-    over_cap = capped(dot(key_rows, key_block.T, None, plan), plan)
+    over_cap = capped(score_products(key_rows, key_block, plan), tile, plan)
     scores = masked(with_addends(over_cap, tile, at, arrays, plan), tile, at, arrays, plan)
     if plan.needs_d_scores:
         d_weights = dot(value_rows, value_block.T, None, plan)
-    all_weights = weights(scores, shift, plan)
+    all_weights = tl.exp2(to_log2(scores - terms.shift, tile.scale, plan) - terms.log2_sum)
     kept_weights = all_weights
     if plan.Dropout.present:
         kept = is_kept(tile, at, arrays, plan)
@@ -118,11 +136,11 @@ def _differentiate(sums, key_rows, value_rows, shift, d, head, tile, block, arra
             d_weights = tl.where(kept, d_weights * plan.Dropout.gain, 0.0)
 
     if plan.ValueSide.present:
-        if plan.turns:
+        if plan.copies:
             value_block = load_turned(arrays.turned_value_side, tile, column_head, block, plan.ValueSideColumns, plan)
-        value_side = dot(kept_weights.to(value_block.dtype), value_block, value_side, plan)
+        value_side = add_product(value_side, as_operand(kept_weights, value_block.dtype, plan), value_block, plan)
     if plan.needs_d_scores:
-        d_scores = all_weights * (d_weights - d)
+        d_scores = all_weights * (d_weights - terms.d)
         if plan.BiasGradient.present:
             _add_to_bias_gradient(arrays.d_bias, d_scores, tile, at, plan)
         if plan.SlopeGradient.present:
@@ -130,31 +148,34 @@ def _differentiate(sums, key_rows, value_rows, shift, d, head, tile, block, arra
     if plan.KeySide.present:
         if plan.SoftCap.present:
             d_scores *= 1 - over_cap * over_cap
-        if plan.turns:
+        if plan.copies:
             key_block = load_turned(arrays.turned_key_side, tile, column_head, block, plan.KeySideColumns, plan)
-        key_side = dot(d_scores.to(key_block.dtype), key_block, key_side, plan)
+        key_side = add_product(key_side, as_operand(d_scores, key_block.dtype, plan), key_block, plan)
     return Sums(key_side, value_side, slopes)
 
 
 @triton.jit
 def _step_over_keys(sums, held, tile, block, arrays, plan: tl.constexpr):
-    query, d_output, shift, d = held
-    return _differentiate(sums, query, d_output, shift[:, None], d[:, None], tile.head, tile, block, arrays, plan)
+    query, d_output, terms = held
+    return _differentiate(sums, query, d_output, terms, tile.head, tile, block, arrays, plan)
 
 
 @triton.jit
 def _step_over_queries(sums, held, tile, block, arrays, plan: tl.constexpr):
     key, value, head = held
     queries = block * plan.block_columns + tl.arange(0, plan.block_columns)
-    shift, d = _load_terms(arrays.terms, tile.batch, head, queries, plan)
-    return _differentiate(sums, key, value, shift[None, :], d[None, :], head, tile, block, arrays, plan)
+    terms = _load_terms(arrays.terms, tile.batch, head, queries, plan)
+    return _differentiate(sums, key, value, terms, head, tile, block, arrays, plan)
 
 
 @triton.jit
 def _store(gradient, sums, tile, layout: tl.constexpr, plan: tl.constexpr):
-    """Rows of padding may hold NaN, so zeros are selected. Each part has a whole gradient of its own."""
+    """Rows that are not live may hold NaN, so zeros are selected. Each part has a whole gradient of its own."""
     index = tile_index(tile, layout, plan) + tile.part.to(tl.int64) * (plan.batch * layout.positions * layout.heads)
-    sums = tl.where(rows_before(tile.live_rows, tile, plan)[:, None], sums, 0.0)
+    is_live = rows_before(tile.live_rows, tile, plan)
+    if plan.DeadKeys.present and plan.transposed:
+        is_live &= ~rows_before(tile.first_live_key, tile, plan)
+    sums = tl.where(is_live[:, None], sums, 0.0)
     store_rows(gradient, index, rows_before(tile.stored_rows, tile, plan), sums, layout)
 
 
@@ -173,11 +194,11 @@ def _sweep_tile(index, arrays, plan: tl.constexpr):
             head = tile.head * plan.group + member
             sums = over_blocks(_step_over_queries, sums, (key_rows, value_rows, head), tile, arrays, plan)
     else:
-        shift, d = _load_terms(arrays.terms, tile.batch, tile.head, tile.first + row_steps(plan), plan)
-        sums = over_blocks(_step_over_keys, sums, (key_rows, value_rows, shift, d), tile, arrays, plan)
+        terms = _load_terms(arrays.terms, tile.batch, tile.head, tile.first + row_steps(plan), plan)
+        sums = over_blocks(_step_over_keys, sums, (key_rows, value_rows, terms), tile, arrays, plan)
 
     if plan.KeySide.present:
-        _store(arrays.key_side, sums.key_side * plan.scale, tile, plan.KeySide, plan)
+        _store(arrays.key_side, sums.key_side * tile.scale, tile, plan.KeySide, plan)
     if plan.ValueSide.present:
         _store(arrays.value_side, sums.value_side * plan.Dropout.gain, tile, plan.ValueSide, plan)
     if plan.SlopeGradient.present:

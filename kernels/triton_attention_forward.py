@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from jaxkern.kernels.triton_attention_io import (
+    as_operand,
     load_block,
     load_own_rows,
     load_rows,
@@ -21,12 +22,14 @@ from jaxkern.kernels.triton_attention_io import (
 )
 from jaxkern.kernels.triton_attention_scores import (
     INFINITY,
+    add_product,
     capped,
-    dot,
     is_kept,
     masked,
     patch,
-    weights,
+    score_products,
+    score_unit,
+    to_log2,
     with_addends,
 )
 from jaxkern.kernels.triton_attention_tiles import (
@@ -42,10 +45,14 @@ from jaxkern.kernels.triton_attention_tiles import (
 
 
 class Softmax(NamedTuple):
-    """For each row, the weighted sum of values and the sum of weights, both under `shift`."""
+    """For each row, the weighted sum of values, and the sum of the weights before and after their rounding.
+
+    All are under `shift`, which is the largest score. `AttentionProblem` says what the rounded sum is for.
+    """
 
     sums: tl.tensor
     total: tl.tensor
+    rounded_total: tl.tensor
     shift: tl.tensor
 
 
@@ -61,48 +68,59 @@ def _attend(softmax, query, tile, block, arrays, plan: tl.constexpr):
     at = patch(tile, row_heads(tile, plan), block, plan)
 
     keys = load_block(arrays.key, arrays.key_table, tile, key_head, block, plan.Key, plan)
-    scores = capped(dot(query, keys.T, None, plan), plan)
+    scores = capped(score_products(query, keys, plan), tile, plan)
     scores = masked(with_addends(scores, tile, at, arrays, plan), tile, at, arrays, plan)
 
-    shift = tl.maximum(softmax.shift, tl.max(scores, 1) * plan.Shift.per_score)
-    correction = tl.exp2((softmax.shift - _usable(shift)) * plan.Shift.log2_per_shift)
-    terms = weights(scores, _usable(shift)[:, None], plan)
-    total = softmax.total * correction + tl.sum(terms, 1)
+    shift = tl.maximum(softmax.shift, tl.max(scores, 1))
+    correction = tl.exp2(to_log2(softmax.shift - _usable(shift), tile.scale, plan))
+    terms = tl.exp2(to_log2(scores - _usable(shift)[:, None], tile.scale, plan))
+    total, rounded_total = tl.fma(softmax.total, correction, tl.sum(terms, 1)), softmax.rounded_total
+    terms = as_operand(terms, query.dtype, plan)
+    if plan.for_gradients:
+        rounded_total = tl.fma(rounded_total, correction, tl.sum(terms.to(tl.float32), 1))
     if plan.Dropout.present:
         terms = tl.where(is_kept(tile, at, arrays, plan), terms, 0.0)
 
-    if plan.turns:
+    if plan.copies:
         values = load_turned(arrays.turned_value, tile, key_head, block, plan.Value, plan)
     else:
         values = load_block(arrays.value, arrays.value_table, tile, key_head, block, plan.Value, plan)
-    return Softmax(dot(terms.to(values.dtype), values, softmax.sums * correction[:, None], plan), total, shift)
+    return Softmax(add_product(softmax.sums * correction[:, None], terms, values, plan), total, rounded_total, shift)
 
 
 @triton.jit
 def _finish(softmax, arrays, batch, positions, heads, is_stored, plan: tl.constexpr):
-    """Stores rows of the output and the residual. Those that saw no key may hold NaN, so zeros are selected."""
+    """Stores rows of the results. Those that saw no key may hold NaN, so zeros are selected."""
     is_unseeing = softmax.total == 0
-    total = tl.where(is_unseeing, 1.0, softmax.total)
-    factor = plan.Dropout.gain / total
-    residual = tl.where(is_unseeing, -INFINITY, softmax.shift * plan.Shift.log_per_shift + tl.log(total))
+    total, shift = tl.where(is_unseeing, 1.0, softmax.total), tl.where(is_unseeing, 0.0, softmax.shift)
+    share = tl.full(total.shape, plan.Dropout.gain, tl.float32)
+    log_sum = tl.where(is_unseeing, -INFINITY, tl.log(total))
+    residual = tl.fma(shift, score_unit(sequence_value(arrays.scales, batch, plan.Scale, tl.float32), plan), log_sum)
     if plan.Sinks.present:
         sink = tl.load(arrays.sinks + head_index(batch, heads, plan.Sinks))
-        lead = sink - _usable(residual)
+        lead = tl.where(is_unseeing, INFINITY, sink - _usable(residual))
         lesser = tl.exp(-tl.abs(lead))
-        factor *= tl.where(lead > 0, lesser, 1.0) / (1 + lesser)
-        residual = tl.where(is_unseeing, sink, tl.where(lead > 0, sink, residual) + tl.log(1 + lesser))
+        share *= tl.where(lead > 0, lesser, 1.0) / (1 + lesser)
+        residual = tl.where(lead > 0, sink, residual) + tl.log(1 + lesser)
+        shift, log_sum = tl.where(lead > 0, 0.0, shift), tl.where(lead > 0, residual, log_sum + tl.log(1 + lesser))
 
     index = row_index(batch, positions, heads, plan.Output)
-    output = tl.where(is_unseeing[:, None], 0.0, softmax.sums * factor[:, None])
+    sums = tl.where(is_unseeing[:, None], 0.0, softmax.sums)
+    output = (sums * (share / total)[:, None]).to(arrays.out.dtype.element_ty)
     store_rows(arrays.out, index, is_stored, output, plan.Output)
     if plan.returns_residual:
         tl.store(arrays.residual + index, residual, is_stored)
+    if plan.for_gradients:
+        exact = sums * (share / tl.where(is_unseeing, 1.0, softmax.rounded_total))[:, None]
+        store_rows(arrays.remainder, index, is_stored, exact - output.to(tl.float32), plan.Output)
+        tl.store(arrays.stats + 2 * index, shift, is_stored)
+        tl.store(arrays.stats + 2 * index + 1, log_sum, is_stored)
 
 
 @triton.jit
 def _no_keys(plan: tl.constexpr):
     zeros = tl.zeros((plan.tile_rows,), tl.float32)
-    return Softmax(tl.zeros((plan.tile_rows, plan.Output.width), tl.float32), zeros, zeros - INFINITY)
+    return Softmax(tl.zeros((plan.tile_rows, plan.Output.width), tl.float32), zeros, zeros, zeros - INFINITY)
 
 
 @triton.jit
@@ -112,7 +130,7 @@ def forward(arrays, plan: tl.constexpr):
         return
 
     query = load_own_rows(arrays.query, tile, plan.Query, plan)
-    sums, total, shift = over_blocks(_attend, _no_keys(plan), query, tile, arrays, plan)
+    sums, total, rounded_total, shift = over_blocks(_attend, _no_keys(plan), query, tile, arrays, plan)
     is_live = rows_before(tile.live_rows, tile, plan)
     total, shift = tl.where(is_live, total, 0.0), tl.where(is_live, shift, -INFINITY)
 
@@ -121,10 +139,13 @@ def forward(arrays, plan: tl.constexpr):
     if plan.Order.parts > 1:
         index = row_index(tile.batch, positions, heads, plan.Parts) * plan.Order.parts + tile.part
         store_rows(arrays.part_sums, index, is_stored & (total != 0), sums, plan.Parts)
-        tl.store(arrays.part_totals + 2 * index, total, is_stored)
-        tl.store(arrays.part_totals + 2 * index + 1, shift, is_stored)
+        tl.store(arrays.part_totals + 3 * index, total, is_stored)
+        tl.store(arrays.part_totals + 3 * index + 1, shift, is_stored)
+        if plan.for_gradients:
+            tl.store(arrays.part_totals + 3 * index + 2, rounded_total, is_stored)
     else:
-        _finish(Softmax(sums, total, shift), arrays, tile.batch, tile.packed_start + positions, heads, is_stored, plan)
+        softmax = Softmax(sums, total, rounded_total, shift)
+        _finish(softmax, arrays, tile.batch, tile.packed_start + positions, heads, is_stored, plan)
 
 
 @triton.jit
@@ -146,13 +167,15 @@ def merge(arrays, plan: tl.constexpr):
     index = row_index(batch, positions, heads, plan.Parts)[:, None] * plan.Order.parts + parts
     exists = is_stored[:, None] & (parts < plan.Order.parts)
     sums = load_rows(arrays.part_sums, tl.ravel(index), tl.ravel(exists), plan.Parts)
-    totals = tl.load(arrays.part_totals + 2 * index, exists, 0.0)
-    shifts = tl.load(arrays.part_totals + 2 * index + 1, exists, -INFINITY)
+    totals = tl.load(arrays.part_totals + 3 * index, exists, 0.0)
+    shifts = tl.load(arrays.part_totals + 3 * index + 1, exists, -INFINITY)
+    rounded_totals = tl.load(arrays.part_totals + 3 * index + 2, exists, 0.0) if plan.for_gradients else totals
 
-    shift = tl.max(shifts, 1)
-    factors = tl.exp2((shifts - _usable(shift)[:, None]) * plan.Shift.log2_per_shift)
+    shift, scale = tl.max(shifts, 1), sequence_value(arrays.scales, batch, plan.Scale, tl.float32)
+    factors = tl.exp2(to_log2(shifts - _usable(shift)[:, None], scale[:, None], plan))
     sums = sums.reshape(plan.tile_rows, plan.padded_parts, plan.Parts.width) * factors[:, :, None]
-    softmax = Softmax(tl.sum(tl.where(totals[:, :, None] != 0, sums, 0.0), 1), tl.sum(totals * factors, 1), shift)
+    sums = tl.sum(tl.where(totals[:, :, None] != 0, sums, 0.0), 1)
+    softmax = Softmax(sums, tl.sum(totals * factors, 1), tl.sum(rounded_totals * factors, 1), shift)
     positions += sequence_value(arrays.query_starts, batch, plan.Packing)
     _finish(softmax, arrays, batch, positions, heads, is_stored, plan)
 

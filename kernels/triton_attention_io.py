@@ -8,8 +8,8 @@ NaN. Whatever picks a sequence or a position is worked out in 64 bits.
 import triton
 import triton.language as tl
 
-from jaxkern.kernels.triton_attention_tiles import clamp, row_heads, row_steps, sequence_value
-from jaxkern.kernels.triton_common import broadcast_index, load_tile
+from jaxkern.kernels.triton_attention_tiles import clamp, first_live_key, row_heads, row_steps, sequence_value
+from jaxkern.kernels.triton_common import broadcast_index, load_tile, round_to_tf32
 
 
 @triton.jit
@@ -51,8 +51,18 @@ def store_rows(array, index, is_stored, rows, layout: tl.constexpr):
 
 
 @triton.jit
+def as_operand(x, dtype: tl.constexpr, plan: tl.constexpr):
+    """Rounded as a product takes it."""
+    x = x.to(dtype)
+    if plan.precision == "tf32":
+        x = round_to_tf32(x)
+    return x
+
+
+@triton.jit
 def load_own_rows(array, tile, layout: tl.constexpr, plan: tl.constexpr):
-    return load_rows(array, tile_index(tile, layout, plan), rows_before(tile.live_rows, tile, plan), layout)
+    rows = load_rows(array, tile_index(tile, layout, plan), rows_before(tile.live_rows, tile, plan), layout)
+    return rows if plan.copies else as_operand(rows, rows.dtype, plan)
 
 
 @triton.jit
@@ -78,11 +88,13 @@ def load_block(array, table, tile, head, block, layout: tl.constexpr, plan: tl.c
         loaded = load_tile(array, (broadcast_index(tile.batch, layout.batch), first, head * layout.size))
     else:
         is_live = steps < (tile.live_columns - first if plan.has_ragged_columns else plan.block_columns)
+        if plan.DeadKeys.present and not plan.transposed:
+            is_live &= steps >= tile.first_live_key - first
         if layout.Pages.present:
             first, steps = _paged(table, tile.batch, first, steps, layout.Pages, plan)
         origin = array + row_index(tile.batch, first, head, layout) * layout.size
         loaded = load_rows(origin, steps.to(tl.int64) * layout.heads, is_live, layout)
-    return loaded
+    return loaded if plan.copies else as_operand(loaded, loaded.dtype, plan)
 
 
 @triton.jit
@@ -94,22 +106,31 @@ def _turned_block(turned, batch, head, block, layout: tl.constexpr, plan: tl.con
 
 
 @triton.jit
-def turn_blocks(source, lengths, turned, plan: tl.constexpr):
-    """Copies an array with each block transposed.
+def copy_as_tf32(arrays, plan: tl.constexpr):
+    """Copies a float32 array, rounded to tf32: as it lies, or with each block transposed, or both.
 
-    Products by warpgroups read tf32 only with the summed axis contiguous. Without this copy, each tile that sums over a
-    block would transpose it again, four bytes at a time.
+    Products by warpgroups read their operands straight from shared memory, and only with the summed axis contiguous. Without
+    these copies, each tile would take every block through its registers, to round it and to transpose it.
     """
     layout: tl.constexpr = plan.Source
     index = tl.program_id(0)
     batch, block, head = index // layout.heads // plan.blocks, index // layout.heads % plan.blocks, index % layout.heads
     positions = block * plan.block_columns + tl.arange(0, plan.block_columns)
-    is_live = positions < tl.minimum(sequence_value(lengths, batch, plan.Lengths), layout.positions)
-    rows = load_rows(source, row_index(batch, positions, head, layout), is_live, layout)
-    tl.store(_turned_block(turned, batch, head, block, layout, plan), rows.T)
+    exists, places = positions < layout.positions, row_index(batch, positions, head, layout)
+    rows = round_to_tf32(load_rows(arrays.source, places, exists, layout))
+    if arrays.plain is not None:  # Sequences that share the source all write the same.
+        store_rows(arrays.plain, places, exists, rows, layout)
+    if arrays.turned is not None:
+        if plan.transposed:
+            is_live = positions < sequence_value(arrays.query_lengths, batch, plan.QueryLengths)
+        else:
+            is_live = positions < sequence_value(arrays.key_lengths, batch, plan.KeyLengths)
+            is_live &= positions >= first_live_key(arrays.q_offsets, batch, plan)
+        rows = tl.where(is_live[:, None], rows, 0.0)
+        tl.store(_turned_block(arrays.turned, batch, head, block, layout, plan), rows.T)
 
 
 @triton.jit
 def load_turned(turned, tile, head, block, layout: tl.constexpr, plan: tl.constexpr):
-    """What `load_block` would give, from that copy."""
+    """What `load_block` would give, from the turned copy."""
     return tl.load(_turned_block(turned, tile.batch, head, block, layout, plan)).T

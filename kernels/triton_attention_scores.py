@@ -1,7 +1,7 @@
 """What changes or hides a block's scores. Each mask and modifier is nothing at all unless the plan has it.
 
-Scores are held as multiples of `plan.score_unit`, which `weights` folds into its own multiply. The unit is the scale,
-or the soft cap, or 1 beside a bias, which may be too large to divide by either.
+Scores are held as multiples of a unit, which `to_log2` folds into its own multiply. The unit is the scale, or the soft
+cap, or 1 beside a bias, which may be too large to divide by either.
 """
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
 
@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from jaxkern.kernels.triton_attention_tiles import FULL, block_kinds, head_index, row_steps
-from jaxkern.kernels.triton_common import approximate_tanh
+from jaxkern.kernels.triton_common import LOG2_E, approximate_tanh, round_to_tf32
 
 INFINITY = tl.constexpr(float("inf"))
 _PARTNER = tl.constexpr(8)  # Positions that differ only in this bit share a draw of dropout.
@@ -59,10 +59,58 @@ def dot(a, b, sums, plan: tl.constexpr):
 
 
 @triton.jit
-def capped(products, plan: tl.constexpr):
+def add_product(sums, a, b, plan: tl.constexpr):
+    """`sums + a @ b`, in a loop over blocks."""
+    if plan.has_long_sums:  # Tensor cores truncate as they add. Triton would move a plain `+` back into them.
+        return tl.fma(dot(a, b, None, plan), 1.0, sums)
+    else:  # noqa: RET505 (Triton would compile what follows a return)
+        return dot(a, b, sums, plan)
+
+
+@triton.jit
+def _in_two_terms(x):
+    high = round_to_tf32(x)
+    return high, tl.where(x == high, 0.0, x - high)  # An infinity has no second term.
+
+
+@triton.jit
+def score_products(rows, columns, plan: tl.constexpr):
+    """q . k, with the same bits whichever of them are the rows. One bit of a large score could be all of its weight.
+
+    Triton's own tf32x3 would add its three products in the order of its operands.
+    """
+    if plan.precision == "tf32x3" and rows.dtype == tl.float32:
+        row_high, row_low = _in_two_terms(rows)
+        column_high, column_low = _in_two_terms(columns)
+        if plan.transposed:
+            small = tl.dot(row_high, column_low.T, input_precision="tf32")
+            small = tl.dot(row_low, column_high.T, small, input_precision="tf32")
+        else:
+            small = tl.dot(row_low, column_high.T, input_precision="tf32")
+            small = tl.dot(row_high, column_low.T, small, input_precision="tf32")
+        products = tl.dot(row_high, column_high.T, tl.where(small == small, small, 0.0), input_precision="tf32")
+    else:
+        products = dot(rows, columns.T, None, plan)
+    return products
+
+
+@triton.jit
+def _unit_before_bias(scale, plan: tl.constexpr):
+    if plan.SoftCap.present:
+        scale = tl.full(scale.shape, plan.SoftCap.cap, tl.float32)
+    return scale
+
+
+@triton.jit
+def score_unit(scale, plan: tl.constexpr):
+    return tl.full(scale.shape, 1.0, tl.float32) if plan.Bias.present else _unit_before_bias(scale, plan)
+
+
+@triton.jit
+def capped(products, tile, plan: tl.constexpr):
     """From q . k to the score over the cap."""
     if plan.SoftCap.present:
-        products *= plan.SoftCap.input_scale
+        products *= tile.scale * plan.SoftCap.inverse
         products = approximate_tanh(products) if plan.precision == "tf32" else _exact_tanh(products)
     return products
 
@@ -77,10 +125,10 @@ def with_addends(scores, tile, at, arrays, plan: tl.constexpr):
     if plan.Bias.present:
         rows = _matrix_rows(arrays.bias, tile, at, plan.Bias)
         bias = tl.load(rows + at.keys, at.keys < plan.Bias.row_stride, 0.0) if plan.Bias.has_keys else tl.load(rows)
-        scores = scores * plan.unit_before_bias + bias.to(tl.float32)
+        scores = tl.fma(scores, _unit_before_bias(tile.scale, plan), bias.to(tl.float32))
     if plan.Alibi.present:
         slopes = tl.load(arrays.alibi_slopes + head_index(tile.batch, at.heads, plan.Alibi))
-        scores -= slopes * (1 / plan.score_unit) * distances(tile, at)
+        scores = tl.fma(slopes * (-1 / score_unit(tile.scale, plan)), distances(tile, at), scores)
     return scores
 
 
@@ -143,13 +191,9 @@ def masked(scores, tile, at, arrays, plan: tl.constexpr):
 
 
 @triton.jit
-def weights(scores, shift, plan: tl.constexpr):
-    """Works in base 2, so the unit, log2(e) and the shift fold into one multiply-add before each exponential.
-
-    A bias or ALiBi can make scores so large that rounding a folded shift would swamp their differences. The plan then
-    has the shift subtracted first.
-    """
-    return tl.exp2((scores * plan.Shift.per_score - shift) * plan.Shift.log2_per_shift)
+def to_log2(scores, scale, plan: tl.constexpr):
+    """Takes differences of scores. A shift that was converted on its own would be rounded, and swamp large scores."""
+    return scores * (score_unit(scale, plan) * LOG2_E)
 
 
 @triton.jit

@@ -26,6 +26,8 @@ class Tile(NamedTuple):
     live_rows: tl.tensor  # Positions from here on are padding,
     stored_rows: tl.tensor  # and from here on they are not the tile's to write.
     live_columns: tl.tensor
+    first_live_key: tl.tensor
+    scale: tl.tensor
     low: tl.tensor  # The row at `first + r` sees the columns from `low + r` to `high + r`, if the plan has such bounds.
     high: tl.tensor
     diagonal: tl.tensor  # The column at the same position as the first row.
@@ -41,17 +43,27 @@ def head_index(batch, head, layout: tl.constexpr):
 
 
 @triton.jit
-def sequence_value(values, batch, layout: tl.constexpr):
+def sequence_value(values, batch, layout: tl.constexpr, dtype: tl.constexpr = tl.int32):
     if layout.present:
         value = tl.load(values + broadcast_index(batch, layout.batch))
     else:
-        value = tl.full(batch.shape, layout.fixed, tl.int32)
+        value = tl.full(batch.shape, layout.fixed, dtype)
     return value
 
 
 @triton.jit
 def clamp(x, least, most):
     return tl.minimum(tl.maximum(x, least), most)
+
+
+@triton.jit
+def first_live_key(q_offsets, batch, plan: tl.constexpr):
+    """Keys before it are behind the window of every query of the sequence, and may hold anything."""
+    first = tl.zeros_like(batch)
+    if plan.DeadKeys.present:
+        offset = sequence_value(q_offsets, batch, plan.QueryOffsets).to(tl.int64)
+        first = clamp(offset - plan.DeadKeys.window, 0, plan.keys).to(tl.int32)
+    return first
 
 
 @triton.jit
@@ -119,15 +131,27 @@ def find_tile(index, arrays, plan: tl.constexpr):
     packed_start = sequence_value(arrays.query_starts, batch, plan.Packing)
     stored_rows = queries if plan.Packing.present else tl.full((), plan.rows, tl.int32)
     return Tile(
-        batch, head, part, first, packed_start, live_rows, stored_rows, live_columns, low, high, diagonal.to(tl.float32)
+        batch,
+        head,
+        part,
+        first,
+        packed_start,
+        live_rows,
+        stored_rows,
+        live_columns,
+        first_live_key(arrays.q_offsets, batch, plan),
+        sequence_value(arrays.scales, batch, plan.Scale, tl.float32),
+        low,
+        high,
+        diagonal.to(tl.float32),
     )
 
 
 @triton.jit
 def row_steps(plan: tl.constexpr):
-    """Each row's position, counted from the tile's first. Rows that fill no whole position lie past every end."""
+    """Each row's position, counted from the tile's first. Rows that the tile has to spare lie past every end."""
     steps = tl.arange(0, plan.tile_rows) // plan.tile_heads
-    if plan.tile_rows % plan.tile_heads:
+    if plan.tile_positions * plan.tile_heads < plan.tile_rows:
         steps = tl.where(steps < plan.tile_positions, steps, plan.rows)
     return steps
 

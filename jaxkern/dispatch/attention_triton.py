@@ -9,7 +9,7 @@ from jaxkern.plan.attention_backward_triton import plan_backward
 from jaxkern.plan.attention_forward_triton import plan_forward
 from jaxkern.plan.attention_triton_cost import backward_sweeps, forward_tilings
 from jaxkern.plan.plan import Declined, Plan
-from jaxkern.plan.problem import MAX_AXIS, MOST_HELD_SCORES, AttentionBackwardProblem, AttentionProblem
+from jaxkern.plan.problem import MAX_AXIS, AttentionBackwardProblem, AttentionProblem
 from jaxkern.plan.target import Target
 
 _LARGEST_HEAD = 256
@@ -44,12 +44,11 @@ def _check_speed(problem: AttentionProblem, target: Target, request: Request, *,
     if skips_blocks or scores > _MOST_SCORES_FOR_XLA or problem.queries < _FEWEST_QUERIES_FOR_XLA:
         return None
     head = max(problem.head_size, problem.value_size)
-    # Where XLA would keep the scores for its backward pass, it gets the forward one too.
-    is_training = is_backward or (problem.return_residual and scores <= MOST_HELD_SCORES)
+    # The forward choice ignores whether gradients follow, so that the output has the same bits either way.
     if head > 128:
-        is_slower = problem.full_precision or (is_training and problem.keys > 256)
+        is_slower = problem.full_precision or (is_backward and problem.keys > 256)
     else:
-        is_slower = head > 64 and problem.full_precision and is_training and not problem.is_causal
+        is_slower = head > 64 and problem.full_precision and is_backward and not problem.is_causal
     precision = " at full precision" * problem.full_precision
     return Declined(f"is measured slower than XLA for float32 heads of {head}{precision}") if is_slower else None
 
@@ -72,7 +71,9 @@ def triton_forward(problem: AttentionProblem, target: Target, request: Request) 
 
 def triton_backward(problem: AttentionBackwardProblem, target: Target, request: Request) -> Verdict:
     forward = problem.forward
-    if declined := _check_support(forward, target) or _check_speed(forward, target, request, is_backward=True):
+    # A share of the keys cannot find D for itself, so its products must round as those of the forward pass did.
+    too_slow = _check_speed(forward, target, request, is_backward=problem.has_all_keys)
+    if declined := _check_support(forward, target) or too_slow:
         return declined
     wanted = backward_sweeps(problem, target, batch_invariant=request.batch_invariant)
     sweeps = [(work, tiling) for work, tiling in wanted if tiling]

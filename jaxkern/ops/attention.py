@@ -12,10 +12,10 @@ from jax.typing import ArrayLike
 
 from jaxkern.ops import attention_arguments as arguments
 from jaxkern.ops.arguments import Integers, as_array, as_flag, as_precision, check_implementation, saturated
-from jaxkern.ops.arrays import accumulator_type, times, with_rank
+from jaxkern.ops.arrays import accumulator_type, with_rank
 from jaxkern.ops.attention_dropout import make_seeds
 from jaxkern.ops.attention_primitive import ATTENTION
-from jaxkern.ops.attention_reference import keep_live
+from jaxkern.ops.attention_scores import keep_live
 from jaxkern.ops.attention_segments import Words, narrow_ids, split_ids
 from jaxkern.ops.attention_serving import packed_ranges
 from jaxkern.ops.paged import Paged, as_slots, split_paged
@@ -116,8 +116,8 @@ def attention(
     Query `i` stands at key position `p = i + q_offset`. Its score for key `j` is scaled, then capped, and then gains
     `bias - alibi_slopes[n] * |p - j|`. It sees the keys that every restriction allows. Dropout follows the softmax.
 
-    A query that sees no key gives zeros, and a residual of `-inf` or its sink. Nothing beyond the live lengths reaches
-    a result or a gradient, even NaN, and neither does the bias of a key that is not seen.
+    A query that sees no key gives zeros, and a residual of `-inf` or its sink. Nothing beyond the live lengths or
+    behind every query's window reaches a result or a gradient, even NaN. Nor does the bias of a key that is not seen.
 
     Args:
         query: `[B, T, N, H]`. `B` may be absent from all three operands, which share one dtype.
@@ -125,7 +125,7 @@ def attention(
         value: `[B, S, K, Hv]`, or a `Paged`. A call with either in pages cannot be differentiated.
         bias: Floats that broadcast to `[B, N, T, S]`, and are never expanded. `-inf` hides a key. Differentiable.
         mask: Bools that broadcast likewise, true for the keys that are seen.
-        scale: By default `1 / sqrt(H)`. A JAX array is folded into `query`.
+        scale: A number or a scalar array, by default `1 / sqrt(H)`. Differentiable.
         is_causal: Keeps the keys `j <= p`.
         query_seq_lengths: `[B]` integers, clamped to `[0, T]`. Later queries see no key.
         key_value_seq_lengths: `[B]` integers, clamped to `[0, S]`. Later keys are not seen.
@@ -289,10 +289,11 @@ def _attention(
             q_offset = distance
         else:
             q_offset, operands["q_offsets"] = 0, distance
+    scales = None
     if extras.factor is not None:
         # The factor's gradient is a sum over all queries, which their padding must not reach.
         live = query if "query_starts" in operands else keep_live(query, operands.get("query_lengths"))
-        query = times(live, extras.factor)
+        query, scales = arguments.fold_scale(live, extras.factor)
     value_size = value.shape[-1]
     if _wants_aligned_heads(policy, sizes, max(query.shape[-1], value_size)):
         query, key, value = map(with_aligned_heads, (query, key, value))
@@ -304,12 +305,14 @@ def _attention(
         **operands,
         **serving,
         scale=scale,
+        scales=scales,
         is_causal=is_causal,
         q_offset=q_offset,
         window=window,
         softcap=softcap,
         dropout_rate=dropout_rate,
         return_residual=return_residual,
+        for_gradients=False,
         precision=precision,
     )
     results = [output[..., :value_size], *residual]

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxkern.ops import jax_internals
 from jaxkern.ops.arguments import Integers, as_array, as_indices, as_integers, is_static_integer
-from jaxkern.ops.arrays import broadcasts_to, padded_shape
-from jaxkern.plan.problem import MAX_AXIS
+from jaxkern.ops.arrays import accumulator_type, broadcasts_to, padded_shape, times
+from jaxkern.plan.problem import MAX_AXIS, SCALE_RANGE
 
-# Kernels multiply by the scale and by the soft cap in float32, after taking the maximum of the scores.
-_SMALLEST_FACTOR, _LARGEST_FACTOR = 2.0**-100, 2.0**100
+_SOFTCAP_RANGE = 2.0**-100, 2.0**100  # Kernels multiply by it in float32. Beyond it, the weights no longer change.
 _WIDEST_WINDOW = 2**32  # No key is as far as this from a query, whatever its int32 offset.
 
 _Shaped: TypeAlias = jax.Array | jax.ShapeDtypeStruct
@@ -69,7 +69,7 @@ def query_bound(bound: Any, is_packed: bool) -> int:
 
 
 def split_scale(scale: Any, head_size: int) -> tuple[jax.Array | float | None, float]:
-    """A factor to fold into the query, if one is needed, and the static, positive scale that kernels take."""
+    """A scale that needs `fold_scale`, if it does, and the static, positive one that kernels take otherwise."""
     if scale is None:
         return None, 1 / math.sqrt(max(1, head_size))
     array = np.asarray(scale) if isinstance(scale, np.ndarray | np.generic | int | float) else as_array("scale", scale)
@@ -82,9 +82,18 @@ def split_scale(scale: Any, head_size: int) -> tuple[jax.Array | float | None, f
     number = float(array)
     if not math.isfinite(number):
         raise ValueError(f"scale must be finite, got {number}")
-    if _SMALLEST_FACTOR <= abs(number) <= _LARGEST_FACTOR:
-        return None if number > 0 else -1.0, abs(number)
-    return number, 1.0
+    return (None, number) if SCALE_RANGE[0] <= number <= SCALE_RANGE[1] else (number, 1.0)
+
+
+def fold_scale(query: jax.Array, factor: jax.Array | float) -> tuple[jax.Array, jax.Array]:
+    """The query with the scale's sign, and the positive `scales` that kernels take in place of a static scale.
+
+    Any other multiple would round the query again. The sign is the scale over a constant, so it has the derivatives.
+    """
+    factor = jnp.asarray(factor, accumulator_type(query.dtype))
+    query, factor = jax_internals.vary_together([query, factor])  # A `reduced` factor could meet no constant.
+    magnitude = jax.lax.stop_gradient(jnp.where(factor == 0, 1, jnp.abs(factor).clip(*SCALE_RANGE)))
+    return times(query, factor / magnitude), magnitude
 
 
 def as_per_sequence(name: str, value: Any, batch: tuple[int, ...], allow_scalar: bool = False) -> Integers:
@@ -173,7 +182,7 @@ def as_softcap(value: Any) -> float | None:
     softcap = _as_number("softcap", value)
     if not 0 < softcap < math.inf:
         raise ValueError(f"softcap must be positive and finite, or None, got {value}")
-    return min(max(softcap, _SMALLEST_FACTOR), _LARGEST_FACTOR)  # Beyond these, the weights no longer change.
+    return float(np.clip(softcap, *_SOFTCAP_RANGE))
 
 
 def as_dropout(rate: Any, key: Any) -> tuple[float, Integers | None]:

@@ -20,11 +20,12 @@ from jaxkern.ops.aliases import Keywords, Results, Tangents
 from jaxkern.ops.arguments import named_algorithm, needs_full_precision
 from jaxkern.ops.arrays import padded_shape, sum_to
 from jaxkern.ops.attention_reference import Gradient
-from jaxkern.ops.attention_sharding import ATTENTION_SHARDING
+from jaxkern.ops.attention_sharding import ATTENTION_SHARDING, result_names
 from jaxkern.ops.primitive import Operation, Policy
 from jaxkern.plan.problem import ATTENTION_RANKS, Array, AttentionBackwardProblem, AttentionProblem
 
-_SAVED_RANKS = ATTENTION_RANKS | {"output": 3, "residual": 2}
+_SAVED = ("output", "remainder", "stats")
+_SAVED_RANKS = ATTENTION_RANKS | dict.fromkeys(_SAVED, 3)
 _D_TENSORS = ("d_query", "d_key", "d_value")
 _D_OPERANDS = {f"d_{name}": ATTENTION_RANKS[name] for name in ("query", "key", "value", "bias", "alibi_slopes")}
 _D_RESULTS = {"d_output": 3, "d_residual": 2}
@@ -37,20 +38,24 @@ def _forward_problem(*, precision: Any, **fields: Any) -> AttentionProblem:
 
 
 def _tangent_problem(**keywords: Any) -> AttentionProblem:
-    return _forward_problem(**_without(keywords, "output", "residual", *_D_OPERANDS))
+    return _forward_problem(**_without(keywords, "has_all_keys", *_SAVED, *_D_OPERANDS))
 
 
 def _backward_problem(
     *,
     output: Array,
-    residual: Array,
+    remainder: Array,
+    stats: Array,
     d_output: Array,
     d_residual: Array | None = None,
     wanted: tuple[Gradient, ...],
+    has_all_keys: bool = True,
     **keywords: Any,
 ) -> AttentionBackwardProblem:
-    forward = _forward_problem(**_without(keywords, "has_all_keys"), return_residual=True)
-    problem = AttentionBackwardProblem(forward, output, residual, d_output, d_residual)
+    forward = _forward_problem(**keywords)
+    problem = AttentionBackwardProblem(
+        forward, output, remainder, stats, d_output, d_residual, has_all_keys=has_all_keys
+    )
     batches = {gradient.name: gradient.batch(problem.batch) for gradient in wanted}
 
     def result(name: str, operand: Array | None) -> Array | None:
@@ -69,7 +74,9 @@ def _backward_problem(
 def _tangent_outline(*, return_residual: bool, **keywords: Any) -> Results:
     """Reverse mode needs only the types, and the reference takes long to trace."""
     batch = attention_serving.batch_of(keywords, _SAVED_RANKS | _D_OPERANDS)
-    return [_with_batch(keywords, name, batch) for name in ("output", "residual")[: 1 + return_residual]]
+    return [_with_batch(keywords, "output", batch), _with_batch(keywords, "stats", batch)[..., 0]][
+        : 1 + return_residual
+    ]
 
 
 def _backward_outline(*, wanted: tuple[Gradient, ...], **keywords: Any) -> Results:
@@ -128,15 +135,27 @@ def _forward_jvp(policy: Policy, keywords: Keywords, tangents: Mapping[str, jax.
                 f"attention with {cause} cannot be differentiated, but got a tangent for {' and '.join(tangents)}. "
                 "Train on contiguous, padded arrays, or pass its arguments through jax.lax.stop_gradient"
             )
-    output, residual = ATTENTION(policy, **keywords | {"return_residual": True})
-    results = [output, residual][: 1 + keywords["return_residual"]]
+    # The scales are constants: a caller's scale is differentiated through its factor in the query.
+    d_operands = {f"d_{name}": tangent for name, tangent in tangents.items() if name not in ("sinks", "scales")}
+    saving = keywords | {"for_gradients": True, "return_residual": keywords["return_residual"] or "sinks" in tangents}
+    found = dict(zip(result_names(saving), ATTENTION(policy, **saving), strict=True))
+
+    has_d_residual = keywords["return_residual"] or keywords.get("for_gradients", False)
     parts = []
-    if d_operands := {f"d_{name}": tangent for name, tangent in tangents.items() if name != "sinks"}:
-        parts.append(_TANGENT(policy, **keywords, output=output, residual=residual, **d_operands))
+    if d_operands:
+        known = _without(keywords, "for_gradients") | {name: found[name] for name in _SAVED}
+        parts.append(_TANGENT(policy, **known | {"return_residual": has_d_residual}, **d_operands))
     if "sinks" in tangents:
-        saved = output, residual, keywords.get("query_lengths"), keywords["sinks"]
-        parts.append(attention_reference.sink_tangent(*saved, tangents["sinks"])[: len(results)])
-    return results, [functools.reduce(jnp.add, terms) for terms in zip(*parts, strict=True)]
+        saved = found["output"], found["residual"], keywords.get("query_lengths"), keywords["sinks"]
+        parts.append(attention_reference.sink_tangent(*saved, tangents["sinks"])[: 1 + has_d_residual])
+    sums = (functools.reduce(jnp.add, terms) for terms in zip(*parts, strict=True))
+    changes = dict(zip(("output", "residual"), sums, strict=False))
+    if (
+        keywords.get("for_gradients") and changes
+    ):  # The shift counts as a constant, so the log of the sum changes alone.
+        changes["stats"] = jnp.stack([jnp.zeros_like(changes["residual"]), changes["residual"]], axis=-1)
+    names = result_names(keywords)
+    return [found[name] for name in names], [changes.get(name) for name in names]
 
 
 def _transpose_tangent(
@@ -168,7 +187,7 @@ def _transpose_backward(
     if not linear.keys() <= _D_RESULTS.keys():
         raise TypeError(f"the gradient of attention is not linear in {' and '.join(linear)}")
     d_operands = {gradient.name: x for gradient, x in zip(keywords["wanted"], cotangents, strict=True)}
-    saved = _without(keywords, "wanted", "has_all_keys", *_D_RESULTS)
+    saved = _without(keywords, "wanted", *_D_RESULTS)
     d_results = _TANGENT(policy, **saved, **d_operands, return_residual="d_residual" in linear)
     # The cotangent of a summed gradient lacks the batch axes that it was summed over, and these results may too.
     batch = jnp.broadcast_shapes(d_results[0].shape[:-3], *(x.shape[: -_D_RESULTS[name]] for name, x in linear.items()))
@@ -180,8 +199,13 @@ def _summed(cotangents: Mapping[str, jax.Array], linear: Mapping[str, Any]) -> d
     return {name: sum_to(cotangents[name], aval.shape, aval.dtype) for name, aval in linear.items()}
 
 
-def _prune_residual(keywords: Keywords, used: Sequence[bool]) -> tuple[Keywords, Sequence[bool]]:
-    return {"return_residual": used[1]}, [True, used[1]]
+def _prune_results(keywords: Keywords, used: Sequence[bool]) -> tuple[Keywords, Sequence[bool]]:
+    names = result_names(keywords)
+    needed = set(itertools.compress(names, used))
+    changes = {"return_residual": "residual" in needed}
+    if "for_gradients" in keywords:
+        changes["for_gradients"] = bool(needed & {"remainder", "stats"})
+    return changes, [name in result_names(changes) for name in names]
 
 
 def _prune_gradients(keywords: Keywords, used: Sequence[bool]) -> tuple[Keywords, Sequence[bool]]:
@@ -189,8 +213,8 @@ def _prune_gradients(keywords: Keywords, used: Sequence[bool]) -> tuple[Keywords
 
 
 ATTENTION.define_jvp(_forward_jvp)
-ATTENTION.define_pruning(_prune_residual)
+ATTENTION.define_pruning(_prune_results)
 _TANGENT.define_transpose(_transpose_tangent)
-_TANGENT.define_pruning(_prune_residual)
+_TANGENT.define_pruning(_prune_results)
 BACKWARD.define_transpose(_transpose_backward)
 BACKWARD.define_pruning(_prune_gradients)

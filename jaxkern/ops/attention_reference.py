@@ -1,8 +1,8 @@
 """What attention and its derivatives compute, in plain XLA.
 
 Operands follow the batch convention of `jaxkern.plan.problem`. Padding is zeroed before any product, since even a
-weight of 0 would let NaN through. Axes have the letters of `attention_scores`. The derivatives take the forward results
-as operands, and are themselves differentiable.
+weight of 0 would let NaN through. Axes have the letters of `attention_scores`. The derivatives are themselves
+differentiable. Where they have all of the keys, they take the softmax again and so need no row sums from the output.
 """
 
 import functools
@@ -13,12 +13,13 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 
+from jaxkern.ops import jax_internals
 from jaxkern.ops.aliases import Arrays
-from jaxkern.ops.arrays import widen, with_rank
-from jaxkern.ops.attention_scores import QUERIES_BY_KEYS, ScoreBlock, Scoring
+from jaxkern.ops.arrays import as_rounded, widen, with_rank
+from jaxkern.ops.attention_scores import QUERIES_BY_KEYS, ScoreBlock, Scoring, is_before, keep_live
 from jaxkern.plan.arithmetic import ceil_div
-from jaxkern.plan.problem import MOST_HELD_SCORES
 
+MOST_HELD_SCORES = 2**24  # What may be kept from the forward pass, as every layer of a model would.
 _BLOCK_QUERIES = 256
 # With more keys, weights come near float16's smallest normal number, 2^-14. So they are rounded times a gain.
 _MOST_KEYS_WITHOUT_GAIN, _FLOAT16_GAIN = 2**12, 2**15
@@ -40,16 +41,6 @@ class Gradient(NamedTuple):
 
     def batch(self, whole: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(1 if axis in self.summed_axes else size for axis, size in enumerate(whole, -len(whole)))
-
-
-def keep_live(array: jax.Array, lengths: jax.Array | None) -> jax.Array:
-    """Zeroes the rows of `[..., rows, heads, size]` that lie beyond the lengths."""
-    return array if lengths is None else jnp.where(_is_live(array, lengths), array, 0)
-
-
-def _is_live(array: jax.Array, lengths: jax.Array) -> jax.Array:
-    positions = with_rank(jnp.arange(array.shape[-3], dtype=jnp.int32), lengths.ndim + 1)
-    return with_rank((positions < lengths[..., None])[..., None, None], array.ndim)
 
 
 def _grouped(array: jax.Array, kv_heads: int) -> jax.Array:
@@ -77,24 +68,48 @@ def forward(
     key: jax.Array,
     value: jax.Array,
     return_residual: bool,
+    for_gradients: bool = False,
     first_query: jax.Array | int = 0,
     **settings: Any,
 ) -> list[jax.Array]:
     """`query` may be a block of its sequences, which starts at `first_query`."""
     scoring = Scoring(**settings)
-    key, value = keep_live(key, scoring.key_lengths), keep_live(value, scoring.key_lengths)
+    key, value = scoring.keep_live_keys(key), scoring.keep_live_keys(value)
     block = ScoreBlock(scoring, _grouped(keep_live(query, scoring.query_lengths), key.shape[-2]), key, first_query)
     softmax = block.softmax()
     gain = _FLOAT16_GAIN if value.dtype == jnp.float16 and key.shape[-3] > _MOST_KEYS_WITHOUT_GAIN else 1
-    divisor = gain * scoring.keep_rate
-    output = scoring.product(_OVER_KEYS, block.where_kept(softmax.weights * gain), value, divisor == 1) / divisor
-    if scoring.may_hide_every_key:  # Weights of 0 would let NaN through from the values.
-        sees_key = block.scores.max(axis=-1, keepdims=True, initial=-jnp.inf) != -jnp.inf
-        output = jnp.where(_by_query(sees_key), output, 0)
+    weights, divisor, batch = softmax.weights * gain, gain * scoring.keep_rate, scoring.batch(query, key, value)
 
-    batch = scoring.batch(query, key, value)
-    results = [_ungrouped(output, batch).astype(query.dtype), _ungrouped(_by_query(softmax.residual), batch)[..., 0]]
-    return results[: 1 + return_residual]
+    def weighted_values(is_final: bool) -> jax.Array:
+        sums = scoring.product(_OVER_KEYS, block.where_kept(weights), value, is_final) / divisor
+        if scoring.may_hide_every_key:  # Weights of 0 would let NaN through from the values.
+            sees_key = block.scores.max(axis=-1, keepdims=True, initial=-jnp.inf) != -jnp.inf
+            sums = jnp.where(_by_query(sees_key), sums, 0)
+        return _ungrouped(sums, batch)
+
+    def of_queries(array: jax.Array) -> jax.Array:
+        return _ungrouped(_by_query(array), batch)
+
+    results = [weighted_values(divisor == 1).astype(query.dtype)]
+    if return_residual:
+        results.append(of_queries(softmax.shift * scoring.unit + softmax.log_sum)[..., 0])
+    if for_gradients:
+        exact, rounded = (widen(x).sum(-1, keepdims=True) for x in (weights, as_rounded(weights.astype(value.dtype))))
+        mean = weighted_values(False) * of_queries(exact / jnp.where(rounded == 0, 1, rounded))
+        results.append(remainder_of(mean, results[0]))
+        results.append(jnp.concatenate([of_queries(softmax.shift), of_queries(softmax.log_sum)], axis=-1))
+    return results
+
+
+def remainder_of(exact: jax.Array, output: jax.Array) -> jax.Array:
+    """It has bfloat16's range whatever the output's type, since it is often far smaller than a rounding."""
+    return (exact - widen(as_rounded(output))).astype(jnp.bfloat16)
+
+
+def with_remainder(output: jax.Array, remainder: jax.Array) -> jax.Array:
+    """The converse of `remainder_of`, in float32 or wider."""
+    wide = widen(as_rounded(output))
+    return wide + remainder.astype(wide.dtype)
 
 
 def tangent(
@@ -103,36 +118,43 @@ def tangent(
     key: jax.Array,
     value: jax.Array,
     output: jax.Array,
-    residual: jax.Array,
+    remainder: jax.Array,
+    stats: jax.Array,
     d_query: jax.Array | None = None,
     d_key: jax.Array | None = None,
     d_value: jax.Array | None = None,
     d_bias: jax.Array | None = None,
     d_alibi_slopes: jax.Array | None = None,
     return_residual: bool,
+    has_all_keys: bool = True,
     **settings: Any,
 ) -> list[jax.Array]:
     """The tangents of `forward`'s results, but for the part of `sink_tangent`. An absent tangent is zero."""
     scoring = Scoring(**settings)
     d_slopes = None if d_alibi_slopes is None else d_alibi_slopes[..., None, None]
-    batch = scoring.batch(query, key, value, output, residual[..., None], d_query, d_key, d_value, d_bias, d_slopes)
-    arrays = _rows_that_count(scoring, residual, key.shape[-2], query=query, output=output, d_query=d_query)
-    key, value = keep_live(key, scoring.key_lengths), keep_live(value, scoring.key_lengths)
-    d_key, d_value = (x if x is None else keep_live(x, scoring.key_lengths) for x in (d_key, d_value))
+    batch = scoring.batch(query, key, value, output, remainder, stats, d_query, d_key, d_value, d_bias, d_slopes)
+    given = {"query": query, "output": output, "remainder": remainder, "d_query": d_query}
+    arrays = _rows_that_count(scoring, stats, key.shape[-2], **given)
+    key, value = scoring.keep_live_keys(key), scoring.keep_live_keys(value)
+    d_key, d_value = (x if x is None else scoring.keep_live_keys(x) for x in (d_key, d_value))
 
     def step(rows: Arrays, first_query: jax.Array | int) -> tuple[Arrays, Arrays]:
         block = ScoreBlock(scoring, rows["query"], key, first_query)
-        weights = block.weights(_by_head(rows["residual"]))
-        d_output, d_residual = jnp.zeros_like(widen(rows["output"])), jnp.zeros_like(rows["residual"])
+        weights = block.softmax().weights if has_all_keys else block.weights(_by_head(rows["stats"]))
+        d_output, d_residual = jnp.zeros_like(widen(rows["output"])), jnp.zeros_like(rows["stats"][..., :1])
         terms = [block.where_seen(x) for x in block.addends(d_bias, d_alibi_slopes)]
         for x, y in ((rows.get("d_query"), key), (rows["query"], d_key)):
             if x is not None and y is not None:
-                terms.append(block.through_cap(scoring.scale * scoring.product(QUERIES_BY_KEYS, x, y)))
+                terms.append(block.through_cap(scoring.scale_by_sequence * scoring.product(QUERIES_BY_KEYS, x, y)))
         if terms:
             d_scores = functools.reduce(jnp.add, terms)
             mean = (weights * d_scores).sum(axis=-1, keepdims=True)
-            d_output = scoring.product(_OVER_KEYS, block.where_kept(weights * (d_scores - mean)), value)
             d_residual = _by_query(mean)
+            if has_all_keys:
+                d_output = scoring.product(_OVER_KEYS, block.where_kept(weights * (d_scores - mean)), value)
+            else:
+                d_output = scoring.product(_OVER_KEYS, block.where_kept(weights * d_scores), value)
+                d_output -= d_residual * _exact_output(rows) * scoring.keep_rate
         if d_value is not None:
             d_output += scoring.product(_OVER_KEYS, block.where_kept(weights), d_value)
         return {"d_output": (d_output / scoring.keep_rate).astype(query.dtype), "d_residual": d_residual}, {}
@@ -142,12 +164,12 @@ def tangent(
     return results[: 1 + return_residual]
 
 
-@functools.partial(jax.checkpoint, prevent_cse=False)  # Or a gradient would save a float32 copy of the output.
+@jax_internals.transposable_checkpoint  # Or a gradient would save a float32 copy of the output.
 def sink_tangent(
     output: jax.Array, residual: jax.Array, query_lengths: jax.Array | None, sinks: jax.Array, d_sinks: jax.Array
 ) -> list[jax.Array]:
     """What the sinks add to the tangents of the output and the residual. It needs no scores, and so no kernel."""
-    counts = _counts(residual, query_lengths)
+    counts = _counts(residual[..., None], query_lengths)
     sinks, d_sinks = (with_rank(x[..., None, :, None], output.ndim) for x in (sinks, d_sinks))
     weight = jnp.exp(jnp.where(counts, sinks - jnp.where(counts, residual[..., None], 0), -jnp.inf))
     # Transposed, the selection stops whatever the cotangents hold for padding. `d_sinks` comes in last so that each
@@ -162,7 +184,8 @@ def backward(
     key: jax.Array,
     value: jax.Array,
     output: jax.Array,
-    residual: jax.Array,
+    remainder: jax.Array,
+    stats: jax.Array,
     d_output: jax.Array,
     d_residual: jax.Array | None = None,
     wanted: tuple[Gradient, ...],
@@ -173,21 +196,21 @@ def backward(
     """The cotangents that are `wanted`, of query, key, value, bias and ALiBi's slopes.
 
     Args:
-        has_all_keys: Otherwise the output and residual are over more keys, and the result is the share of these.
+        has_all_keys: Otherwise the forward results are over more keys, and the result is the share of these.
         may_hold_scores: Unless they are too many, the scores are then found all at once, by the very steps of
             `forward`. XLA takes those steps only once in a program that has both.
     """
     scoring, kv_heads = Scoring(**settings), key.shape[-2]
     d_residual = None if d_residual is None else d_residual[..., None]
-    batch = scoring.batch(query, key, value, output, residual[..., None], d_output, d_residual)
+    batch = scoring.batch(query, key, value, output, remainder, stats, d_output, d_residual)
     scores = math.prod((*batch, *query.shape[-3:-1], key.shape[-3]))
     is_at_once = may_hold_scores and has_all_keys and scores <= MOST_HELD_SCORES
-    given = {"query": query, "output": output, "d_output": d_output, "d_residual": d_residual}
-    if is_at_once and not scoring.may_hide_every_key:  # With no use for the residual, `forward` need not find it.
+    given = {"query": query, "output": output, "remainder": remainder, "d_output": d_output, "d_residual": d_residual}
+    if is_at_once and not scoring.may_hide_every_key:  # With no use for the stats, `forward` need not find them.
         arrays = {name: _grouped(x, kv_heads) for name, x in given.items() if x is not None}
     else:
-        arrays = _rows_that_count(scoring, residual, kv_heads, **given)
-    key, value = keep_live(key, scoring.key_lengths), keep_live(value, scoring.key_lengths)
+        arrays = _rows_that_count(scoring, stats, kv_heads, **given)
+    key, value, scale = scoring.keep_live_keys(key), scoring.keep_live_keys(value), scoring.scale_by_sequence
     batches = {gradient.name: gradient.batch(batch) for gradient in wanted}
 
     def summed(d_scores: jax.Array, shape: tuple[int, ...]) -> jax.Array:
@@ -200,12 +223,12 @@ def backward(
         scored = _grouped(keep_live(query, scoring.query_lengths), kv_heads) if is_at_once else rows["query"]
         block = ScoreBlock(scoring, scored, key, first_query)
         d_weights = block.where_kept(scoring.product(QUERIES_BY_KEYS, rows["d_output"], value)) / scoring.keep_rate
-        weights, d_scores = (_through_softmax if is_at_once else _through_saved_softmax)(block, rows, d_weights)
+        weights, d_scores = (_through_softmax if has_all_keys else _through_saved_softmax)(block, rows, d_weights)
         d_products, kept = block.through_cap(d_scores), block.where_kept(weights)
-        joined = {"d_query": (scoring.scale * scoring.product(_OVER_KEYS, d_products, key)).astype(query.dtype)}
+        joined = {"d_query": (scale * scoring.product(_OVER_KEYS, d_products, key)).astype(query.dtype)}
         d_value = scoring.product(_OVER_QUERIES, kept, rows["d_output"], is_at_once and not scoring.dropout_rate)
         sums = {
-            "d_key": scoring.scale * scoring.product(_OVER_QUERIES, d_products, rows["query"]),
+            "d_key": (scale * scoring.product(_OVER_QUERIES, d_products, rows["query"])[..., None])[..., 0],
             "d_value": d_value / scoring.keep_rate,
         }
         if "d_bias" in batches and (bias := scoring.bias) is not None:
@@ -231,7 +254,7 @@ def backward(
 
 def _through_softmax(block: ScoreBlock, rows: Arrays, d_weights: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The weights, and the cotangent of the scores. If that read the weights, XLA would give it two launches."""
-    terms, total, _ = softmax = block.softmax()
+    terms, total, *_ = softmax = block.softmax()
     row_term = (terms * d_weights).sum(axis=-1, keepdims=True) / total
     if "d_residual" in rows:
         row_term -= _by_head(rows["d_residual"])
@@ -240,21 +263,25 @@ def _through_softmax(block: ScoreBlock, rows: Arrays, d_weights: jax.Array) -> t
 
 def _through_saved_softmax(block: ScoreBlock, rows: Arrays, d_weights: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The same, with each sum over the keys taken from the forward results, as a kernel takes it."""
-    weights = block.weights(_by_head(rows["residual"]))
-    row_term = (widen(rows["d_output"]) * widen(rows["output"])).sum(axis=-1, keepdims=True)
+    weights = block.weights(_by_head(rows["stats"]))
+    row_term = (widen(rows["d_output"]) * _exact_output(rows)).sum(axis=-1, keepdims=True)
     return weights, weights * (d_weights - _by_head(row_term - rows.get("d_residual", 0)))
 
 
-def _counts(residual: jax.Array, query_lengths: jax.Array | None) -> jax.Array:
+def _exact_output(rows: Arrays) -> jax.Array:
+    return with_remainder(rows["output"], rows["remainder"])
+
+
+def _counts(log_sum: jax.Array, query_lengths: jax.Array | None) -> jax.Array:
     """`[..., T, N, 1]`, false for a query with nothing in its denominator, and for padding, which may have a sink."""
-    has_terms = residual[..., None] != -jnp.inf
-    return has_terms if query_lengths is None else has_terms & _is_live(has_terms, query_lengths)
+    has_terms = log_sum != -jnp.inf
+    return has_terms if query_lengths is None else has_terms & is_before(has_terms, query_lengths)
 
 
-def _rows_that_count(scoring: Scoring, residual: jax.Array, kv_heads: int, **arrays: jax.Array | None) -> Arrays:
-    """These arrays and the residual, grouped, with zeros for each query that has no derivatives."""
-    counts = _counts(residual, scoring.query_lengths)
-    arrays["residual"] = residual[..., None]
+def _rows_that_count(scoring: Scoring, stats: jax.Array, kv_heads: int, **arrays: jax.Array | None) -> Arrays:
+    """These arrays and the stats, grouped, with zeros for each query that has no derivatives."""
+    counts = _counts(stats[..., 1:], scoring.query_lengths)
+    arrays["stats"] = stats
     return {name: _grouped(jnp.where(counts, x, 0), kv_heads) for name, x in arrays.items() if x is not None}
 
 

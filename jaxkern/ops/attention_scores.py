@@ -2,6 +2,8 @@
 
 Scores are `[..., k, t, u, s]`: `t` counts queries, `s` keys, `k` key heads and `u` the query heads that use one.
 `einsum` sums over axes in alphabetical order, so with these letters it transposes no scores.
+
+As in the kernels, scores are held in multiples of a `unit`, so that the largest is subtracted exactly.
 """
 
 from collections.abc import Iterator
@@ -16,9 +18,20 @@ import numpy as np
 from jaxkern.ops.arrays import accumulator_type, with_rank
 from jaxkern.ops.attention_dropout import is_kept
 from jaxkern.ops.dots import summed_in
-from jaxkern.plan.problem import ATTENTION_RANKS
+from jaxkern.plan.problem import ATTENTION_RANKS, MAX_AXIS
 
 QUERIES_BY_KEYS = "...tkuh,...skh->...ktus"
+
+
+def keep_live(array: jax.Array, lengths: jax.Array | None) -> jax.Array:
+    """Zeroes the rows of `[..., rows, heads, size]` that lie beyond the lengths."""
+    return array if lengths is None else jnp.where(is_before(array, lengths), array, 0)
+
+
+def is_before(array: jax.Array, ends: jax.Array) -> jax.Array:
+    """True for the rows of `[..., rows, heads, size]` that lie before their sequence's end."""
+    positions = with_rank(jnp.arange(array.shape[-3], dtype=jnp.int32), ends.ndim + 1)
+    return with_rank((positions < ends[..., None])[..., None, None], array.ndim)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +48,7 @@ class Scoring:
     sinks: jax.Array | None = None
     alibi_slopes: jax.Array | None = None
     dropout_seeds: jax.Array | None = None
+    scales: jax.Array | None = None
     scale: float
     is_causal: bool
     q_offset: int
@@ -48,6 +62,15 @@ class Scoring:
         return 1 - self.dropout_rate
 
     @property
+    def scale_by_sequence(self) -> jax.Array | float:
+        """It broadcasts against arrays with four axes of their own."""
+        return self.scale if self.scales is None else _per_sequence(self.scales)
+
+    @property
+    def unit(self) -> jax.Array | float:
+        return 1.0 if self.bias is not None else self.softcap or self.scale_by_sequence
+
+    @property
     def may_hide_every_key(self) -> bool:
         """From some query, as far as can be told without the operands' values."""
         operands = self.query_lengths, self.key_lengths, self.q_offsets, self.bias, self.mask, self.query_segments
@@ -59,6 +82,15 @@ class Scoring:
         ranked = (*own, *((x, 3) for x in tensors))
         return np.broadcast_shapes(*(x.shape[: x.ndim - rank] for x, rank in ranked if x is not None))
 
+    def keep_live_keys(self, array: jax.Array) -> jax.Array:
+        """Zeroes the rows of `[..., S, K, size]` that are padding, or behind the window of every query."""
+        array = keep_live(array, self.key_lengths)
+        if self.window is None or (self.q_offsets is None and self.q_offset <= self.window[0]):
+            return array
+        left = min(self.window[0], MAX_AXIS)
+        first = jnp.maximum(self.q_offset if self.q_offsets is None else self.q_offsets, left) - left
+        return jnp.where(is_before(array, first), 0, array)
+
     def product(self, subscripts: str, left: jax.Array, right: jax.Array, is_final: bool = False) -> jax.Array:
         """Rounds `left` to the type of `right`, as a kernel does, and sums in float32 or wider.
 
@@ -69,19 +101,16 @@ class Scoring:
 
 
 class Softmax(NamedTuple):
-    """`terms` are the exponentials of the scores less `top`. `total` is their sum, or 1 for a query with none."""
+    """`total` is the sum of the `terms` and any sink's, or 1 for a query with none. The others are the `stats`."""
 
     terms: jax.Array
     total: jax.Array
-    top: jax.Array
+    shift: jax.Array
+    log_sum: jax.Array
 
     @property
     def weights(self) -> jax.Array:
         return self.terms / self.total
-
-    @property
-    def residual(self) -> jax.Array:
-        return self.top + jnp.log(self.total)
 
 
 @dataclass(frozen=True)
@@ -97,8 +126,11 @@ class ScoreBlock:
     def scores(self) -> jax.Array:
         """`-inf` where a query does not see a key, whatever the bias holds there."""
         scoring = self.scoring
-        scores = self._products if scoring.softcap is None else scoring.softcap * self._capped
-        scores = reduce(jnp.add, self.addends(scoring.bias, scoring.alibi_slopes), scores)
+        scores = self._products if scoring.softcap is None else self._capped
+        if scoring.bias is not None:
+            scores *= scoring.softcap or scoring.scale_by_sequence
+        slopes = None if scoring.alibi_slopes is None else scoring.alibi_slopes / self._unit_by_head
+        scores = reduce(jnp.add, self.addends(scoring.bias, slopes), scores)
         return jnp.where(reduce(jnp.logical_and, self._restrictions(), jnp.asarray(True)), scores, -jnp.inf)
 
     @cached_property
@@ -127,30 +159,39 @@ class ScoreBlock:
         return array if self._kept is None else jnp.where(self._kept, array, 0)
 
     def softmax(self) -> Softmax:
-        top = self.scores.max(axis=-1, keepdims=True, initial=-jnp.inf)
-        sinks = None if self.scoring.sinks is None else self._cut(self.scoring.sinks[..., None, None])
-        top = jax.lax.stop_gradient(top if sinks is None else jnp.maximum(top, sinks))
-        shift = jnp.maximum(top, np.finfo(top.dtype).min)  # Finite, even for a query that sees no key.
-        terms = jnp.exp(self.scores - shift)
-        total = terms.sum(axis=-1, keepdims=True) + (0 if sinks is None else jnp.exp(sinks - shift))
-        return Softmax(terms, jnp.where(total == 0, 1, total), top)
+        top = jax.lax.stop_gradient(self.scores.max(axis=-1, keepdims=True, initial=-jnp.inf))
+        unit, shift = self.scoring.unit, jnp.where(top == -jnp.inf, 0, top)
+        log_base: jax.Array | float = 0.0
+        sink_term: jax.Array | float = 0.0
+        if self.scoring.sinks is not None:
+            sinks = self._cut(self.scoring.sinks[..., None, None])
+            sink_leads = sinks > top * unit
+            shift, log_base = jnp.where(sink_leads, 0, shift), jax.lax.stop_gradient(jnp.where(sink_leads, sinks, 0))
+            sink_term = jnp.exp(sinks - shift * unit - log_base)
+        terms = jnp.exp((self.scores - shift) * unit - log_base)
+        total = terms.sum(axis=-1, keepdims=True) + sink_term
+        usable = jnp.where(total == 0, 1, total)
+        return Softmax(terms, usable, shift, jnp.where(total == 0, -jnp.inf, log_base + jnp.log(usable)))
 
-    def weights(self, residual: jax.Array) -> jax.Array:
-        """Before dropout, given the `[..., k, t, u, 1]` residual of the forward pass."""
-        if self.scoring.bias is None and self.scoring.alibi_slopes is None:
-            return jnp.exp(self.scores - residual)
-        # These can shift a whole row so far, by -1e9 say, that its residual is too coarse to normalise it.
-        return self.softmax().weights
+    def weights(self, stats: jax.Array) -> jax.Array:
+        """Before dropout, given the `[..., k, t, u, 2]` stats of a softmax over these keys and others."""
+        return jnp.exp((self.scores - stats[..., :1]) * self.scoring.unit - stats[..., 1:])
+
+    @property
+    def _unit_by_head(self) -> jax.Array | float:
+        """It broadcasts against `[..., N]`."""
+        unit = self.scoring.unit
+        return unit if isinstance(unit, float) else unit[..., 0, 0, 0]
 
     @cached_property
     def _products(self) -> jax.Array:
-        return self.scoring.scale * self.scoring.product(QUERIES_BY_KEYS, self.query, self.key)
+        return self.scoring.product(QUERIES_BY_KEYS, self.query, self.key)
 
     @cached_property
     def _capped(self) -> jax.Array:
         """The scores over the soft cap."""
         assert self.scoring.softcap is not None
-        return jnp.tanh(self._products / self.scoring.softcap)
+        return jnp.tanh(self._products * self.scoring.scale_by_sequence / self.scoring.softcap)
 
     @cached_property
     def _kept(self) -> jax.Array | None:

@@ -89,7 +89,8 @@ def _by_entry(
 
 
 def batch_of(keywords: Mapping[str, Any], ranks: Mapping[str, int]) -> tuple[int, ...]:
-    return np.broadcast_shapes(*(x.shape[: x.ndim - ranks[name]] for name, x in keywords.items() if name in ranks))
+    batches = (x.shape[: x.ndim - ranks[name]] for name, x in keywords.items() if name in ranks)
+    return tuple(np.broadcast_shapes(*batches))
 
 
 def _paged(**keywords: Any) -> list[jax.Array]:

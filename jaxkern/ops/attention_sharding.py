@@ -5,7 +5,7 @@ A pool of pages is shared by all sequences, so only its heads are split. So are 
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -33,24 +33,29 @@ _PRIMAL_AXES: dict[str, Sequence[str]] = {
     "key_table": ("key_pages",),
     "value_table": ("value_pages",),
     "query_starts": (),
+    "scales": (),
     "output": ("queries", "heads", "value_size"),
     "residual": ("queries", "heads"),
+    "remainder": ("queries", "heads", "value_size"),
+    "stats": ("queries", "heads", "shift_and_log_sum"),
 }
 _AXES = _PRIMAL_AXES | {f"d_{name}": axes for name, axes in _PRIMAL_AXES.items()}
 _BY_KEY_HEAD = ("key", "value", "d_key", "d_value")
 _MAX_OFFSET = 2**31 - 1
 
 
-def _result_names(settings: Keywords) -> Iterable[str]:
+def result_names(settings: Keywords) -> list[str]:
+    """Of the forward operation, its tangent or the backward operation."""
     if "wanted" in settings:
         return [gradient.name for gradient in settings["wanted"]]
-    return ("output", "residual")[: 1 + settings["return_residual"]]
+    saved = ["remainder", "stats"] if settings.get("for_gradients") else []
+    return ["output", *["residual"] * settings["return_residual"], *saved]
 
 
 def _signature(settings: Keywords) -> Signature:
     paged = (name for name in ("key", "value") if settings.get(f"{name}_page_size"))
     operands = _AXES | {name: (f"{name}_slots", *_AXES[name][1:]) for name in paged}
-    results = [_AXES[name] for name in _result_names(settings)]
+    results = [_AXES[name] for name in result_names(settings)]
     if settings.get("max_query_length") is not None:  # Only the device knows which rows go with which sequence.
         return Signature(operands, results, ("heads",), whole=(-1,))
     # Dropout's pattern follows the index of a query, which kernels count from the start of their operand.
@@ -70,7 +75,7 @@ def _on_shard(bind: Bind, shard: Shard, keywords: Keywords) -> Results:
         """A scatter would add in a varying order."""
         return jnp.where(with_rank(is_own, gradient.ndim + 1), widen(gradient)[..., None, :], 0).sum(axis=-3)
 
-    named = zip(_result_names(keywords), results, strict=True)
+    named = zip(result_names(keywords), results, strict=True)
     return [among_all_heads(x) if name in _BY_KEY_HEAD else x for name, x in named]
 
 

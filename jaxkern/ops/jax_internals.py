@@ -79,6 +79,17 @@ def register_remat(primitive: Any, rule: Callable[..., tuple[Any, Any, Callable[
     remat.rules[primitive] = adapted
 
 
+def transposable_checkpoint(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`jax.checkpoint` for a part of a jvp rule. That of `jax_remat3` has no transpose."""
+
+    @functools.wraps(function)
+    def run(*arguments: Any) -> Any:
+        with config.remat3(False):
+            return jax.checkpoint(function, prevent_cse=False)(*arguments)
+
+    return run
+
+
 def lowered_jaxpr(traced: Any) -> Any:
     """With JAX's high-level primitives expanded, such as the checkpoints of `jax_remat3`, which hide their bodies."""
     return traced.lojax.jaxpr.jaxpr

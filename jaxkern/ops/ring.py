@@ -10,12 +10,13 @@ from jax.typing import ArrayLike
 from jaxkern.ops import attention_arguments as arguments
 from jaxkern.ops import jax_internals
 from jaxkern.ops.arguments import as_array, as_flag, as_precision, check_implementation
-from jaxkern.ops.arrays import times, with_rank
+from jaxkern.ops.arrays import with_rank
 from jaxkern.ops.attention import attention, with_aligned_heads
 from jaxkern.ops.attention_segments import Words, split_ids
 from jaxkern.ops.primitive import Policy
 from jaxkern.ops.ring_passes import Keys, Queries, Ring, around_ring, first_chunk, sent
 from jaxkern.ops.staging import inlined
+from jaxkern.plan.hopper import MAX_MMA_COLUMNS
 
 
 def ring_attention(
@@ -41,7 +42,7 @@ def ring_attention(
         key: This device's `[B, S, K, H]`, where `K` divides `N`.
         value: This device's `[B, S, K, Hv]`.
         axis_name: The mesh axis that the sequence is split over, or a tuple of them as in its `PartitionSpec`.
-        scale: By default `1 / sqrt(H)`. A JAX array is folded into `query`.
+        scale: A number or a scalar array, by default `1 / sqrt(H)`.
         is_causal: A query sees no key that is later in the whole sequence. `T` and `S` must be equal.
         segment_ids: This device's `[B, T]` integers, or a pair `([B, T], [B, S])`. Equal ids see each other, on
             whichever devices they are.
@@ -74,7 +75,10 @@ def ring_attention(
     words = () if segment_ids is None else split_ids(*arguments.as_segment_ids(segment_ids, batch, queries, keys))
     softcap = arguments.as_softcap(softcap)
     axes = axis_name if isinstance(axis_name, tuple) else (axis_name,)
-    ring = Ring(axes, devices, scale, is_causal, softcap, as_precision(None), Policy(implementation))
+    # XLA may round float32 operands in ways that the two passes do not share. D would then not cancel against dP.
+    is_xla = implementation == "xla" or max(query.shape[-1], value.shape[-1]) > MAX_MMA_COLUMNS
+    precision = as_precision("highest" if is_xla and query.dtype == jnp.float32 else None)
+    ring = Ring(axes, devices, scale, is_causal, softcap, precision, Policy(implementation))
     return _ring_attention(query, key, value, factor, words, ring=ring)
 
 
@@ -95,25 +99,24 @@ def _ring_attention(
     query: jax.Array, key: jax.Array, value: jax.Array, factor: jax.Array | float | None, words: Words, *, ring: Ring
 ) -> jax.Array:
     shape = (*query.shape[:-1], value.shape[-1])
-    if factor is not None:
-        query = times(query, factor)
+    query, scales = (query, None) if factor is None else arguments.fold_scale(query, factor)
     if ring.policy.implementation != "xla":
         query, key, value = map(with_aligned_heads, (query, key, value))
     query_ids, key_ids = ([with_rank(jnp.asarray(pair[side]), 2) for pair in words] for side in (0, 1))
     sides = Queries(with_rank(query, 4), query_ids), Keys(with_rank(key, 4), with_rank(value, 4), key_ids)
 
     # What travels differs between devices after one step, so it must be typed that way from the start.
-    leaves, structure = jax.tree.flatten((jax.lax.axis_index(ring.axes), *sides))
-    device, queries, keys = jax.tree.unflatten(structure, jax_internals.vary_together(leaves))
+    leaves, structure = jax.tree.flatten((jax.lax.axis_index(ring.axes), scales, *sides))
+    device, scales, queries, keys = jax.tree.unflatten(structure, jax_internals.vary_together(leaves))
     if ring.is_causal:
         length = query.shape[-3]
         queries, keys = jax.tree.map(functools.partial(_to_zigzag, ring, device), (queries, keys))
         if length % 2:
             lengths = jnp.array([[length // 2 + 1], [length // 2]], jnp.int32)
             keys = keys._replace(lengths=_in_order(ring, device, *lengths))
-        output = _from_zigzag(ring, device, around_ring(ring, device, queries, keys))[:, :length]
+        output = _from_zigzag(ring, device, around_ring(ring, device, scales, queries, keys))[:, :length]
     else:
-        output = around_ring(ring, device, *jax.tree.map(lambda x: x[None], (queries, keys)))[0]
+        output = around_ring(ring, device, scales, *jax.tree.map(lambda x: x[None], (queries, keys)))[0]
     return output[..., : shape[-1]].reshape(shape)
 
 

@@ -18,7 +18,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxkern.ops.aliases import Keywords, Results
 from jaxkern.ops.arrays import widen
 from jaxkern.ops.attention_primitive import ATTENTION, BACKWARD
-from jaxkern.ops.attention_reference import Gradient
+from jaxkern.ops.attention_reference import Gradient, remainder_of, with_remainder
 from jaxkern.ops.attention_segments import narrow_ids
 from jaxkern.ops.checkpointing import RING_RESULTS
 from jaxkern.ops.merge import merge_attention
@@ -58,6 +58,13 @@ class Keys(NamedTuple):
     lengths: jax.Array | None = None
 
 
+class Part(NamedTuple):
+    """Attention to some of the keys: its output with the remainder, in float32 or wider, and its stats."""
+
+    output: jax.Array
+    stats: jax.Array
+
+
 def first_chunk(ring: Ring, device: jax.Array) -> jax.Array:
     """The place of a device's early chunk in the sequence. Its late chunk is as far from the end."""
     return jnp.minimum(2 * device, 2 * (ring.devices - device) - 1)
@@ -73,40 +80,77 @@ def sent(ring: Ring, tree: Tree, destinations: Sequence[int]) -> Tree:
     return received
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def around_ring(ring: Ring, device: jax.Array, queries: Queries, keys: Keys) -> jax.Array:
+def around_ring(ring: Ring, device: jax.Array, scales: jax.Array | None, queries: Queries, keys: Keys) -> jax.Array:
     """The output for these queries. Differentiated as it is written, it would save the keys of every device."""
-    return _forward(ring, device, queries, keys)[0]
+    operands = device, scales, queries, keys
+    # A checkpoint policy that saves these needs neither the blocks' outputs nor a second forward pass. They are named
+    # outside the `custom_vjp`, which `jax_remat3` does not look into.
+    results = checkpoint_name(_forward(ring, *jax.lax.stop_gradient(operands)), RING_RESULTS)
+    return _output(ring, results, *operands)
 
 
-def _forward(ring: Ring, device: jax.Array, queries: Queries, keys: Keys) -> tuple[jax.Array, Any]:
-    def attend(queries: Queries, keys: Keys, is_causal: bool) -> tuple[jax.Array, jax.Array]:
-        output, residual = ATTENTION(ring.policy, **_keywords(ring, queries, keys, is_causal), return_residual=True)
-        return widen(output), residual
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _output(ring: Ring, results: Keywords, *operands: Any) -> jax.Array:
+    output: jax.Array = results["output"]
+    return output
 
-    def step(sums: tuple[jax.Array, jax.Array], keys: Keys, blocks: Blocks) -> tuple[jax.Array, jax.Array]:
+
+def _save(ring: Ring, results: Keywords, *operands: Any) -> tuple[jax.Array, Any]:
+    results = _as_function_of(ring, results, operands)
+    return results["output"], (*operands, results)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _as_function_of(ring: Ring, results: Keywords, operands: Any) -> Keywords:
+    """Gives the results back their derivatives, which only a gradient's own gradient asks for."""
+    return results
+
+
+@_as_function_of.defjvp
+def _forward_jvp(ring: Ring, primals: Any, tangents: Any) -> Any:
+    return jax.jvp(functools.partial(_forward, ring), primals[1], tangents[1])
+
+
+def _forward(ring: Ring, device: jax.Array, scales: jax.Array | None, queries: Queries, keys: Keys) -> Keywords:
+    unit = ring.softcap or (ring.scale if scales is None else scales)
+
+    def attend(queries: Queries, keys: Keys, is_causal: bool) -> Part:
+        keywords = _keywords(ring, scales, queries, keys, is_causal)
+        output, remainder, stats = ATTENTION(ring.policy, **keywords, return_residual=False, for_gradients=True)
+        return Part(with_remainder(output, remainder), stats)
+
+    def step(sums: Part, keys: Keys, blocks: Blocks) -> Part:
         for row, column in blocks:
             part = attend(_chunk(queries, row), _chunk(keys, column), False)
-            sums = _with_chunk(sums, row, merge_attention(*zip(_chunk(sums, row), part, strict=True)))
+            sums = _with_chunk(sums, row, _merged((_chunk(sums, row), part), unit))
         return sums
 
     own = step(attend(queries, keys, ring.is_causal), keys, _own_blocks(ring))
-    output, residual = _visit_others(ring, device, keys, step, own)
-    # A checkpoint policy that saves these needs neither the blocks' outputs nor a second forward pass.
-    output, residual = checkpoint_name((output.astype(queries.query.dtype), residual), RING_RESULTS)
-    return output, (device, queries, keys, output, residual)
+    exact, stats = _visit_others(ring, device, keys, step, own)
+    output = exact.astype(queries.query.dtype)
+    return {"output": output, "remainder": remainder_of(exact, output), "stats": stats}
 
 
-def _backward(ring: Ring, saved: Any, d_output: jax.Array) -> tuple[None, Queries, Keys]:
-    """Given the final output and residual, the kernel finds a block's share of each gradient.
+def _merged(parts: Sequence[Part], unit: jax.Array | float) -> Part:
+    """Under their largest shift, the parts' residuals are small enough for one float each."""
+    shifts = [jnp.where(part.stats[..., 1] == -jnp.inf, -jnp.inf, part.stats[..., 0]) for part in parts]
+    top = functools.reduce(jnp.maximum, shifts)
+    top = jnp.where(top == -jnp.inf, 0, top)
+    residuals = [(shift - top) * unit + part.stats[..., 1] for shift, part in zip(shifts, parts, strict=True)]
+    output, log_sum = merge_attention([part.output for part in parts], residuals)
+    return Part(output, jnp.stack([top, log_sum], axis=-1))
+
+
+def _backward(ring: Ring, saved: Any, d_output: jax.Array) -> tuple[None, None, None, Queries, Keys]:
+    """Given the final results of the forward pass, the kernel finds a block's share of each gradient.
 
     Those of the keys and values follow them around the ring, a step behind, and take one more step to get home.
     """
-    device, queries, keys, output, residual = saved
-    rows = queries, {"output": output, "residual": residual, "d_output": d_output}
+    device, scales, queries, keys, results = saved
+    rows, dtype = (queries, results | {"d_output": d_output}), d_output.dtype
 
     def shares(queries: Queries, results: Keywords, keys: Keys, is_causal: bool) -> tuple[jax.Array, Results]:
-        keywords = _keywords(ring, queries, keys, is_causal) | results
+        keywords = _keywords(ring, scales, queries, keys, is_causal) | results
         d_query, *d_keys = map(widen, BACKWARD(ring.policy, **keywords, wanted=_WANTED, has_all_keys=False))
         return d_query, d_keys
 
@@ -122,12 +166,13 @@ def _backward(ring: Ring, saved: Any, d_output: jax.Array) -> tuple[None, Querie
 
     own = add_blocks(shares(*rows, keys, ring.is_causal), keys, _own_blocks(ring))
     d_query, d_keys = _visit_others(ring, device, keys, step, own)
-    d_key, d_value = _passed_on(ring, [x.astype(output.dtype) for x in d_keys])
+    d_key, d_value = _passed_on(ring, [x.astype(dtype) for x in d_keys])
     of_queries, of_keys = jax.tree.map(lambda _: None, (queries, keys))
-    return None, of_queries._replace(query=d_query.astype(output.dtype)), of_keys._replace(key=d_key, value=d_value)
+    of_queries, of_keys = of_queries._replace(query=d_query.astype(dtype)), of_keys._replace(key=d_key, value=d_value)
+    return None, None, None, of_queries, of_keys
 
 
-around_ring.defvjp(_forward, _backward)
+_output.defvjp(_save, _backward)
 
 
 def _own_blocks(ring: Ring) -> Blocks:
@@ -166,7 +211,7 @@ def _visit_others(
     return step(sums, keys, blocks(last))
 
 
-def _keywords(ring: Ring, queries: Queries, keys: Keys, is_causal: bool) -> Keywords:
+def _keywords(ring: Ring, scales: jax.Array | None, queries: Queries, keys: Keys, is_causal: bool) -> Keywords:
     words = list(zip(queries.id_words, keys.id_words, strict=True))
     query_segments, key_segments = narrow_ids(words) if words else (None, None)
     return {
@@ -177,6 +222,7 @@ def _keywords(ring: Ring, queries: Queries, keys: Keys, is_causal: bool) -> Keyw
         "query_segments": query_segments,
         "key_segments": key_segments,
         "scale": ring.scale,
+        "scales": scales,
         "is_causal": is_causal,
         "q_offset": 0,
         "window": None,

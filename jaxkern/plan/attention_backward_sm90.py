@@ -1,12 +1,13 @@
-"""Plans attention's backward pass on Hopper: the terms of each query, then one sweep for dQ and one for dK and dV."""
+"""Plans attention's backward pass on Hopper: a sweep for dQ, which finds the queries' terms, and one for dK and dV."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from jaxkern.plan import hopper
 from jaxkern.plan.arena import Arena
 from jaxkern.plan.arithmetic import ceil_div
+from jaxkern.plan.attention_long_sums import LongSum
 from jaxkern.plan.attention_score_gradients import bias_gradient_order, declare_score_gradients
 from jaxkern.plan.attention_scores import (
     bias_ring,
@@ -15,9 +16,9 @@ from jaxkern.plan.attention_scores import (
     per_head,
     reserved_registers,
     scalar_cycles_per_column,
+    scale_constants,
     score_constants,
     score_parameters,
-    shift_per_log,
 )
 from jaxkern.plan.attention_sources import Operand, mma_size, tensor_map
 from jaxkern.plan.attention_tiles import NOMINAL_BATCH, Order, Tiling, kernel_name, pack_arena, result_constants
@@ -36,7 +37,7 @@ _MOST_MODIFIED = 80
 _TERMS_THREADS, _TERMS_LANES = 128, 4
 # Up to this head size, a further slice of depth costs less than the threads' loads of their columns' terms.
 _MOST_DEPTH_FOR_TERMS = 64
-_LEAST_SCALE_FOR_TERMS = 2.0**-64  # The shift is divided by it, and must stay finite.
+_TERM_SOURCES = ("output", "remainder", "stats", "d_residual")
 _SIDES = ("KeySideRows", "ValueSideRows", "KeySideColumns", "ValueSideColumns")
 
 
@@ -53,11 +54,19 @@ class Sweep:
         return ("dK" if self.tiling.transposed else "dQ") * self.key_side + "dV" * self.value_side
 
     @property
+    def gradient_columns(self) -> int:
+        problem = self.tiling.problem
+        return self.key_side * mma_size(problem.head_size) + self.value_side * mma_size(problem.value_size)
+
+    @property
     def live_values(self) -> int:
         """A thread's registers for the gradients, and for S with either dP or the rounded weights."""
-        problem, columns = self.tiling.problem, self.tiling.columns
-        sums = self.key_side * mma_size(problem.head_size) + self.value_side * mma_size(problem.value_size)
-        return sums // 2 + columns // 2 + columns // (2 if self.key_side else 4)
+        columns = self.tiling.columns
+        return self.gradient_columns // 2 + columns // 2 + columns // (2 if self.key_side else 4)
+
+    @property
+    def long_sum(self) -> LongSum:
+        return self.tiling.long_sum(self.gradient_columns)
 
     @property
     def has_terms_in_products(self) -> bool:
@@ -67,13 +76,13 @@ class Sweep:
         is_narrow = max(problem.head_size, problem.value_size) <= _MOST_DEPTH_FOR_TERMS
         # The producer takes more registers to make the pieces, and these two masks together would then spill.
         is_crowded = problem.query_segments and self.tiling.all_columns % self.tiling.columns
-        is_possible = not (is_modified or is_crowded) and problem.scale >= _LEAST_SCALE_FOR_TERMS
-        return self.key_side and self.value_side and is_narrow and is_possible
+        return self.key_side and self.value_side and is_narrow and not (is_modified or is_crowded)
 
     @property
     def terms_bytes(self) -> int:
         """Of `TermOperands`, with its 8 rows of ones, or else of `TermValues`."""
-        return 16 * (2 * self.tiling.columns + 8) if self.has_terms_in_products else 4 * 2 * self.tiling.columns
+        columns = self.tiling.columns
+        return 4 * columns + (16 * (2 * columns + 8) if self.has_terms_in_products else 4 * 2 * columns)
 
     @property
     def fits_registers(self) -> bool:
@@ -167,22 +176,26 @@ def best_sweeps(
     return tuple(best(sweep) for sweep in sweeps if sweep.name)
 
 
-def _terms_launch(problem: AttentionBackwardProblem, cotangents: Sequence[Buffer | None], terms: Buffer) -> Launch:
+def _saved_constants(problem: AttentionBackwardProblem) -> Constants:
+    """Those of `TermSources`."""
+    arrays, batch = problem.own_operands, problem.batch
+    batches = {name: broadcast_terms(array.shape[: len(batch)], batch) for name, array in arrays.items()}
+    return Constants.of(
+        value_size=problem.forward.value_size,
+        has_d_residual="d_residual" in arrays,
+        **{f"{name}_batch": batches.get(name, ()) for name in (*_TERM_SOURCES, "d_output")},
+    )
+
+
+def _terms_launch(problem: AttentionBackwardProblem, buffers: Mapping[str, Buffer], terms: Buffer) -> Launch:
     forward, batch = problem.forward, problem.batch
     constants = Constants.of(
         Element=Symbol(forward.query.dtype),
         queries=forward.queries,
         heads=forward.heads,
-        value_size=forward.value_size,
         threads=_TERMS_THREADS,
-        lanes_per_query=_TERMS_LANES,
-        shift_per_log=shift_per_log(forward),
-        has_bias=forward.bias is not None,
-        has_d_residual=problem.d_residual is not None,
-        output_batch=broadcast_terms(problem.output.shape[:-3], batch),
-        d_output_batch=broadcast_terms(problem.d_output.shape[:-3], batch),
-        residual_batch=broadcast_terms(problem.residual.shape[:-2], batch),
-        d_residual_batch=broadcast_terms(problem.d_residual.shape[:-2], batch) if problem.d_residual else (),
+        Saved=_saved_constants(problem),
+        **scale_constants(forward, batch),
     )
     ctas = math.prod(batch) * forward.heads * ceil_div(forward.queries, _TERMS_THREADS // _TERMS_LANES)
     return Launch(
@@ -190,17 +203,19 @@ def _terms_launch(problem: AttentionBackwardProblem, cotangents: Sequence[Buffer
         grid=(ctas, 1, 1),
         threads=_TERMS_THREADS,
         shared_bytes=0,
-        parameters=tuple(map(hopper.pointer, (*cotangents, terms))),
+        parameters=tuple(map(hopper.pointer, (*map(buffers.get, (*_TERM_SOURCES, "d_output", "scales")), terms))),
     )
 
 
 def _sweep_launch(
+    problem: AttentionBackwardProblem,
     sweep: Sweep,
     layout: _Layout,
     order: Order,
     inputs: Sequence[Buffer],
     gradients: Sequence[Buffer | None],
     score_gradients: Sequence[Buffer | None],
+    flags: Buffer | None,
     further: Sequence[Parameter],
 ) -> Launch:
     tiling, arena = sweep.tiling, layout.arena
@@ -218,6 +233,9 @@ def _sweep_launch(
         BiasGradient=per_head(tiling.batch, d_bias.array if d_bias else None, rows=bias_rows, columns=bias_columns),
         wants_slope_gradient=d_slopes is not None,
         terms_in_products=sweep.has_terms_in_products,
+        flag_count=flags.array.size if flags else 0,
+        Saved=_saved_constants(problem),
+        LongSum=sweep.long_sum.constants(),
         ColumnTerms=layout.terms.constants(arena),
         Staging=layout.staging.constants(arena),
     )
@@ -237,10 +255,16 @@ def _sweep_launch(
     )
 
 
+def _row_bytes(tiling: Tiling) -> int:
+    """K, V and their gradients; or Q and its gradient, and the output with its remainder and cotangent."""
+    problem = tiling.problem
+    return problem.query.itemsize * (2 * problem.head_size + (2 if tiling.transposed else 3) * problem.value_size)
+
+
 def _order(problem: AttentionBackwardProblem, tiling: Tiling, target: Target, deterministic: bool) -> Order:
     """Only the gradient of a bias has a sum whose order could vary."""
     if not (deterministic and problem.d_bias and not tiling.transposed):
-        return tiling.order(target)
+        return tiling.order(target, row_bytes=_row_bytes(tiling))
     return bias_gradient_order(problem, tiling, target)
 
 
@@ -256,9 +280,8 @@ def plan_backward(
 
     builder = PlanBuilder()
     buffers = declare_operands(builder, forward)
-    query, key, value = (buffers[name] for name in ("query", "key", "value"))
-    output, residual, d_output = map(builder.operand, (problem.output, problem.residual, problem.d_output))
-    d_residual = builder.optional_operand(problem.d_residual)
+    buffers |= {name: builder.operand(array) for name, array in problem.own_operands.items()}
+    query, key, value, d_output = (buffers[name] for name in ("query", "key", "value", "d_output"))
     summaries = [declare_summary(builder, sweep.tiling, buffers) for sweep in sweeps]
     tables = [builder.table(order.table) if order.table else None for order in orders]
     d_query, d_key, d_value = (
@@ -268,8 +291,13 @@ def plan_backward(
     score_gradients = declare_score_gradients(builder, problem, sweeps[0].tiling)
     if any(score_gradients) and not d_query:  # They are gathered on the way to it.
         d_query = builder.scratch(problem.gradients[0])
-    terms = builder.scratch(Array((*problem.batch, forward.heads, forward.queries, 2), "float32", 4))
-    builder.launch(_terms_launch(problem, (output, residual, d_output, d_residual), terms))
+    terms = builder.scratch(Array((*problem.batch, forward.heads, forward.queries, 4), "float32", 4))
+    flags = None
+    if sweeps[0].tiling.transposed:
+        builder.launch(_terms_launch(problem, buffers, terms))
+    else:
+        flags = builder.scratch(Array((orders[0].ctas, _TILE_ROWS // hopper.WARP_ROWS), "uint8", 1))
+    output_maps = [tensor_map(buffers[name], _TILE_ROWS) for name in ("output", "remainder")]
 
     for sweep, layout, order, table, summary in zip(sweeps, layouts, orders, tables, summaries, strict=True):
         tiling = sweep.tiling
@@ -280,8 +308,17 @@ def plan_backward(
             written = [final and builder.scratch(parts_array(tiling.parts, final.array)) for final in finals]
         counter = builder.scratch(hopper.TILE_COUNTER, cleared=True) if order.counted else None
         gathered = (None, None) if tiling.transposed else score_gradients
-        further = (*map(hopper.pointer, (terms, table or counter)), *score_parameters(tiling, buffers, summary))
-        builder.launch(_sweep_launch(sweep, layout, order, inputs, written, gathered, further), layout.arena)
+        pointers = (
+            *map(buffers.get, _TERM_SOURCES),
+            terms,
+            flags,
+            table or counter,
+            sweep.long_sum.declare(builder, order.ctas),
+        )
+        further = (*output_maps, *map(hopper.pointer, pointers), *score_parameters(tiling, buffers, summary))
+        builder.launch(
+            _sweep_launch(problem, sweep, layout, order, inputs, written, gathered, flags, further), layout.arena
+        )
         for parts, final in zip(written, finals, strict=True):
             if parts and final and tiling.parts > 1:
                 builder.launch(sum_parts(parts, Epilogue(final)))

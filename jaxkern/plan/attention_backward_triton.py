@@ -7,6 +7,7 @@ from jaxkern.plan.arithmetic import round_up
 from jaxkern.plan.attention_score_gradients import bias_gradient_order, declare_score_gradients
 from jaxkern.plan.attention_scores import declare_operands, declare_summary, per_head
 from jaxkern.plan.attention_tiles import Order
+from jaxkern.plan.attention_triton_copies import Tf32Copies
 from jaxkern.plan.attention_triton_cost import Work, shared_bytes
 from jaxkern.plan.attention_triton_tiles import (
     TritonTiling,
@@ -14,7 +15,6 @@ from jaxkern.plan.attention_triton_tiles import (
     layout,
     row_constants,
     streamed,
-    turned,
     width,
 )
 from jaxkern.plan.launch import Constants, Launch
@@ -25,7 +25,7 @@ from jaxkern.plan.target import Target
 from jaxkern.plan.triton_launch import triton_launch
 
 _TERMS_ELEMENTS = 4096  # For one CTA.
-_TERMS_ARRAYS = ("output", "residual", "d_output", "d_residual", "query_lengths", "terms")
+_TERMS_ARRAYS = ("output", "remainder", "stats", "d_output", "d_residual", "query_lengths", "terms")
 
 
 def _terms_rows(problem: AttentionBackwardProblem) -> int:
@@ -34,14 +34,14 @@ def _terms_rows(problem: AttentionBackwardProblem) -> int:
 
 def _terms_launch(problem: AttentionBackwardProblem, target: Target, buffers: Mapping[str, Buffer]) -> Launch:
     forward, batch, padded_queries = problem.forward, problem.batch, buffers["terms"].array.shape[-1]
-    d_residual = problem.d_residual or problem.residual
+    d_residual = problem.d_residual or forward.residual
     constants = Constants.of(
         **row_constants(forward, batch),
         Output=layout(problem.output.shape, batch),
         DOutput=layout(problem.d_output.shape, batch),
-        Residual=layout((*problem.residual.shape, 1), batch),
+        Remainder=layout(problem.remainder.shape, batch),
+        Stats=layout(problem.stats.shape, batch),
         DResidual=layout((*d_residual.shape, 1), batch, present=problem.d_residual is not None),
-        has_bias=forward.bias is not None,
         padded_queries=padded_queries,
         tile_rows=_terms_rows(problem),
     )
@@ -59,7 +59,7 @@ def _terms_launch(problem: AttentionBackwardProblem, target: Target, buffers: Ma
 
 
 def _sweep_launch(
-    builder: PlanBuilder,
+    copies: Tf32Copies,
     problem: AttentionBackwardProblem,
     work: Work,
     tiling: TritonTiling,
@@ -69,11 +69,15 @@ def _sweep_launch(
     listed: Order | None,
 ) -> Launch:
     batch, transposed = problem.batch, tiling.transposed
-    of_queries, of_keys = (buffers["query"], buffers["d_output"]), (buffers["key"], buffers["value"])
+    of_queries, of_keys = ("query", "d_output"), ("key", "value")
     rows, columns = (of_keys, of_queries) if transposed else (of_queries, of_keys)
-    (key_columns, key_layout), (value_columns, value_layout) = (streamed(tiling, x, target) for x in columns)
     key_side = buffers.get("d_key" if transposed else "d_query") if work.key_side else None
     value_side = buffers["d_value"] if work.value_side else None
+    key_source, turned_key_side = copies.of(columns[0], tiling, turned=key_side is not None)
+    value_source, turned_value_side = copies.of(columns[1], tiling, plain=work.key_side, turned=work.value_side)
+    (key_rows, _), (value_rows, _) = copies.of(rows[0], tiling), copies.of(rows[1], tiling, plain=work.key_side)
+    key_columns, key_layout = streamed(tiling, key_source, target)
+    value_columns, value_layout = streamed(tiling, value_source, target)
     d_bias, d_slopes = (None if transposed else buffers.get(name) for name in ("d_bias", "d_slopes"))
     bias_rows, bias_columns = d_bias.array.shape[-2:] if d_bias else (0, 0)
     d_query, d_key, d_value = problem.gradients
@@ -85,12 +89,12 @@ def _sweep_launch(
         buffers=buffers,
         summary=summary,
         arrays={
-            "key_side_rows": rows[0],
-            "value_side_rows": rows[1],
+            "key_side_rows": key_rows,
+            "value_side_rows": value_rows,
             "key_side_columns": key_columns,
             "value_side_columns": value_columns,
-            "turned_key_side": key_side and turned(builder, tiling, target, columns[0], buffers),
-            "turned_value_side": value_side and turned(builder, tiling, target, columns[1], buffers),
+            "turned_key_side": turned_key_side,
+            "turned_value_side": turned_value_side,
             "terms": buffers["terms"],
             "order": buffers["order"] if listed else None,
             "key_side": key_side,
@@ -99,8 +103,8 @@ def _sweep_launch(
             "d_slopes": d_slopes,
         },
         constants={
-            "KeySideRows": layout(rows[0].array.shape, batch),
-            "ValueSideRows": layout(rows[1].array.shape, batch),
+            "KeySideRows": layout(key_rows.array.shape, batch),
+            "ValueSideRows": layout(value_rows.array.shape, batch),
             "KeySideColumns": key_layout,
             "ValueSideColumns": value_layout,
             "KeySide": layout((d_key if transposed else d_query).shape, batch, present=key_side is not None),
@@ -131,9 +135,7 @@ def plan_backward(
     """The sweep for dQ, if there is one, comes first."""
     forward, builder, first = problem.forward, PlanBuilder(), sweeps[0][1]
     buffers = declare_operands(builder, forward)
-    for name in ("output", "residual", "d_output", "d_residual"):
-        if array := getattr(problem, name):
-            buffers[name] = builder.operand(array)
+    buffers |= {name: builder.operand(array) for name, array in problem.own_operands.items()}
     summaries = [declare_summary(builder, tiling, buffers) for _, tiling in sweeps]
     listed = bias_gradient_order(problem, first, target) if deterministic and problem.d_bias else None
     if listed and listed.table:
@@ -148,10 +150,11 @@ def plan_backward(
 
     # Whole blocks of terms spare the sweeps a mask.
     step = max(_terms_rows(problem), *(tiling.columns if tiling.transposed else tiling.rows for _, tiling in sweeps))
-    terms = Array((*problem.batch, forward.heads, 2, round_up(forward.queries, step)), "float32", 4)
+    terms = Array((*problem.batch, forward.heads, 3, round_up(forward.queries, step)), "float32", 4)
     buffers["terms"] = builder.scratch(terms)
     builder.launch(_terms_launch(problem, target, buffers))
+    copies = Tf32Copies(builder, target, buffers)
     for (work, tiling), summary in zip(sweeps, summaries, strict=True):
         order = None if tiling.transposed else listed
-        builder.launch(_sweep_launch(builder, problem, work, tiling, target, buffers, summary, order))
+        builder.launch(_sweep_launch(copies, problem, work, tiling, target, buffers, summary, order))
     return builder.build("; ".join(f"{work.name}: {tiling}" for work, tiling in sweeps))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from jaxkern.plan import hopper
-from jaxkern.plan.arena import Arena
+from jaxkern.plan.arena import Arena, Region
 from jaxkern.plan.arithmetic import ceil_div
 from jaxkern.plan.attention_scores import (
     bias_ring,
@@ -31,6 +31,8 @@ _MAX_LIVE_VALUES = {1: 196, 2: 196, 3: 128}  # By the number of consumer warpgro
 _MAX_SPECULATING_VALUES = 160  # Beside bounds that only the device knows.
 _NOMINAL_PROMPT = 2048
 _L2_BYTES_PER_CYCLE = 4000
+_ONES_COLUMNS = 8
+_ONES = Region("ones", _ONES_COLUMNS * hopper.MMA_DEPTH * 2, 128)
 _PAGED_KEYS_STEP = 32  # A warp gathers so many rows at a time.
 
 
@@ -50,6 +52,11 @@ def _speculates(tiling: Tiling) -> bool:
         return False
     is_static = not (any(problem.sequence_arrays) or problem.is_summarised or problem.is_paged)
     return is_static or _live_values(tiling) <= _MAX_SPECULATING_VALUES
+
+
+def _sums_weights(problem: AttentionProblem) -> bool:
+    """Whether the tensor cores sum the rounded weights: `row_sums.cuh`. They never see those that dropout drops."""
+    return problem.for_gradients and not problem.dropout_seeds
 
 
 def candidate_tilings(problem: AttentionProblem) -> Iterator[Tiling]:
@@ -104,14 +111,16 @@ def _lay_out(tiling: Tiling, target: Target) -> tuple[tuple[Operand, ...], hoppe
     problem = tiling.problem
     panels = ceil_div(problem.value_size, PANEL_COLUMNS)
     key_pages, value_pages = pages_of(problem)
-    for stages, query_stages, slots in ((3, 2, panels), (2, 2, panels), (2, 1, panels), (2, 1, 2), (2, 1, 1)):
+    roomy = ((3, 2), (2, 2), (2, 1))
+    slot_counts = (2 * panels, panels) if problem.for_gradients else (panels,)  # The remainder follows the output.
+    for stages, query_stages, slots in (*((*x, n) for x in roomy for n in slot_counts), (2, 1, 2), (2, 1, 1)):
         operands = (
             Operand("queries", problem.query, tiling.rows, problem.heads, query_stages),
             Operand("keys", problem.key, tiling.columns, problem.heads, stages, key_pages),
             Operand("values", problem.value, tiling.columns, problem.heads, stages, value_pages),
         )
         staging = hopper.Staging(tiling.consumers, slots)
-        arena = pack_arena([*operands, bias_ring(tiling)], staging, query_stages)
+        arena = pack_arena([*operands, bias_ring(tiling)], staging, query_stages, _ONES)
         if arena.size <= target.shared_bytes:
             break
     return operands, staging, arena
@@ -123,7 +132,8 @@ def plan_forward(tiling: Tiling, target: Target, short: ShortSchedule | None = N
     operands, staging, arena = _lay_out(tiling, target)
     if declined := overflow(arena, target.shared_bytes):
         return declined
-    order = tiling.order(target)
+    row_bytes = problem.query.itemsize * (problem.head_size + (1 + problem.for_gradients) * problem.value_size)
+    order, sums_weights = tiling.order(target, row_bytes=row_bytes), _sums_weights(problem)
 
     builder = PlanBuilder()
     buffers = declare_operands(builder, problem)
@@ -132,6 +142,8 @@ def plan_forward(tiling: Tiling, target: Target, short: ShortSchedule | None = N
     table = builder.table(order.table) if order.table else None
     buffers |= declare_results(builder, problem)
     counter = builder.scratch(hopper.TILE_COUNTER, cleared=True) if order.counted else None
+    long_sum = tiling.long_sum(mma_size(problem.value_size), is_output=True)
+    parts = long_sum.declare(builder, order.ctas)
 
     constants = Constants.of(
         **tiling.constants(order, arena, _live_values(tiling)),
@@ -139,13 +151,17 @@ def plan_forward(tiling: Tiling, target: Target, short: ShortSchedule | None = N
         **score_constants(tiling, arena, short.tile.most_queries if short else 0),
         Sinks=per_head(tiling.batch, problem.sinks),
         Output=result_constants(problem.out),
+        Remainder=result_constants(problem.remainder, problem.for_gradients),
+        LongSum=long_sum.constants(),
+        WeightSums=Constants.of(present=sums_weights, ones=arena.offset(_ONES.name) if sums_weights else 0),
         Staging=staging.constants(arena),
         returns_residual=problem.return_residual,
+        for_gradients=problem.for_gradients,
         # Worth 5% where P V is long. At smaller heads, freeing V early and mixing the rounding into the softmax wins.
         softmax_under_values=problem.value_size > 128,
         speculates=_speculates(tiling),
     )
-    widths = (tiling.columns, mma_size(problem.value_size))
+    widths = (tiling.columns, mma_size(problem.value_size), *[_ONES_COLUMNS] * sums_weights)
     name = kernel_name("forward", problem, tiling.rows, tiling.columns)
     launch = Launch(
         Kernel(name, "attention_forward_sm90.cu", hopper.ARCH, constants, widths),
@@ -155,7 +171,10 @@ def plan_forward(tiling: Tiling, target: Target, short: ShortSchedule | None = N
         parameters=(
             *maps,
             tensor_map(buffers["out"]),
-            *map(hopper.pointer, (*map(buffers.get, ("out", "residual", "sinks")), table or counter)),
+            hopper.pointer(buffers["out"]),
+            tensor_map(buffers.get("remainder", buffers["out"])),  # Any valid map will do where there is none.
+            *(hopper.pointer(buffers.get(name)) for name in ("remainder", "residual", "stats", "sinks")),
+            *map(hopper.pointer, (table or counter, parts)),
             *page_parameters(buffers),
             *score_parameters(tiling, buffers, summary),
         ),

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from jaxkern.plan.arithmetic import ceil_div, power_of_two
 from jaxkern.plan.attention_scores import declare_operands, declare_results, declare_summary, per_head
 from jaxkern.plan.attention_sources import pages_of
+from jaxkern.plan.attention_triton_copies import Tf32Copies
 from jaxkern.plan.attention_triton_cost import FORWARD, shared_bytes
 from jaxkern.plan.attention_triton_tiles import (
     TritonTiling,
@@ -13,7 +14,6 @@ from jaxkern.plan.attention_triton_tiles import (
     layout,
     row_constants,
     streamed,
-    turned,
     width,
 )
 from jaxkern.plan.launch import Constant, Constants, Launch
@@ -23,7 +23,8 @@ from jaxkern.plan.target import Target
 from jaxkern.plan.triton_launch import triton_launch
 
 _ROW_KERNEL_ELEMENTS = 4096  # For one CTA of the kernels that only finish rows.
-_ROW_KERNEL_ARRAYS = ("out", "residual", "sinks", "part_sums", "part_totals", "query_starts", "query_lengths")
+_WRITTEN = ("out", "residual", "remainder", "stats", "part_sums", "part_totals")
+_ROW_KERNEL_ARRAYS = (*_WRITTEN, "sinks", "scales", "query_starts", "query_lengths")
 
 
 def _parts_shape(tiling: TritonTiling) -> tuple[int, ...]:
@@ -35,6 +36,7 @@ def _result_constants(problem: AttentionProblem) -> dict[str, Constant]:
         "Output": layout(problem.out.shape, problem.batch),
         "Sinks": per_head(problem.batch, problem.sinks),
         "returns_residual": problem.return_residual,
+        "for_gradients": problem.for_gradients,
     }
 
 
@@ -70,10 +72,12 @@ def _attend(
 ) -> Launch:
     problem = tiling.problem
     key_pages, value_pages = pages_of(problem)
-    key, key_layout = streamed(tiling, buffers["key"], target, key_pages)
-    value, value_layout = streamed(tiling, buffers["value"], target, value_pages)
-    turned_value = turned(builder, tiling, target, buffers["value"], buffers)
-    others = {name: buffers.get(name) for name in ("query", "out", "residual", "part_sums", "part_totals")}
+    copies = Tf32Copies(builder, target, buffers)
+    (query, _), (keys, _) = copies.of("query", tiling), copies.of("key", tiling)
+    values, turned_value = copies.of("value", tiling, plain=False, turned=True)
+    key, key_layout = streamed(tiling, keys, target, key_pages)
+    value, value_layout = streamed(tiling, values, target, value_pages)
+    results = {name: buffers.get(name) for name in _WRITTEN}
     return launch_tiles(
         "short" if tiling.is_short else "forward",
         "triton_attention_forward.forward",
@@ -81,7 +85,7 @@ def _attend(
         target,
         buffers=buffers,
         summary=summary,
-        arrays={"key": key, "value": value, "turned_value": turned_value, **others},
+        arrays={"query": query, "key": key, "value": value, "turned_value": turned_value, **results},
         constants={
             "Query": layout(problem.query.shape, problem.batch),
             "Key": key_layout,
@@ -102,7 +106,7 @@ def plan_forward(tilings: Sequence[TritonTiling], target: Target) -> Plan:
     for tiling, summary in zip(tilings, summaries, strict=True):
         rows, parts = math.prod(_parts_shape(tiling)[:-1]), {}
         if tiling.parts > 1:
-            sizes = {"part_sums": problem.value_size, "part_totals": 2}
+            sizes = {"part_sums": problem.value_size, "part_totals": 3}
             parts = {name: builder.scratch(Array((rows, tiling.parts, n), "float32", 4)) for name, n in sizes.items()}
         builder.launch(_attend(builder, tiling, target, buffers | parts, summary))
         if parts:

@@ -1,6 +1,5 @@
 """The planning side of masks and score modifiers: `attention_masks.cuh` and `attention_modifiers.cuh`."""
 
-import math
 from collections.abc import Mapping
 
 from jaxkern.plan import hopper
@@ -14,8 +13,9 @@ from jaxkern.plan.plan import MASK_WORD_BITS, BlockSummary, Buffer, PlanBuilder
 from jaxkern.plan.problem import Array, AttentionProblem, broadcast_terms, dropout_threshold
 
 _BIAS_STAGES = 2
+_MOST_FOLDED_SHIFT = 4096.0  # In base 2. Rounding it changes a weight by less than float16's rounding does.
 _POINTERS_BEFORE_SUMMARY = ("query_starts", "query_lengths", "key_lengths", "q_offsets")
-_POINTERS_AFTER_SUMMARY = ("mask", "query_segments", "key_segments", "alibi_slopes", "dropout_seeds")
+_POINTERS_AFTER_SUMMARY = ("mask", "query_segments", "key_segments", "alibi_slopes", "dropout_seeds", "scales")
 
 
 def declare_operands(builder: PlanBuilder, problem: AttentionProblem) -> dict[str, Buffer]:
@@ -28,22 +28,12 @@ def declare_operands(builder: PlanBuilder, problem: AttentionProblem) -> dict[st
 
 
 def declare_results(builder: PlanBuilder, problem: AttentionProblem) -> dict[str, Buffer]:
-    arrays = {"out": problem.out, "residual": problem.residual} if problem.return_residual else {"out": problem.out}
-    return {name: builder.result(array) for name, array in arrays.items()}
+    return {name: builder.result(array) for name, array in problem.results.items()}
 
 
-def score_unit(problem: AttentionProblem) -> float:
-    """Kernels hold scores as multiples of this."""
-    return 1.0 if problem.bias else problem.softcap or problem.scale
-
-
-def shift_per_log(problem: AttentionProblem) -> float:
-    """Turns a residual into the shift that `Exponent::weight` takes."""
-    return 1 / score_unit(problem) if needs_exact_shift(problem) else math.log2(math.e)
-
-
-def needs_exact_shift(problem: AttentionProblem) -> bool:
-    return bool(problem.bias or problem.alibi_slopes)
+def folds_shift(problem: AttentionProblem) -> bool:
+    """Whether shifts are mostly small enough to fold into the multiply before the exponential: `score_scale.cuh`."""
+    return not (problem.bias or problem.alibi_slopes) and (problem.softcap or 0) <= _MOST_FOLDED_SHIFT / 2
 
 
 def reserved_registers(problem: AttentionProblem) -> int:
@@ -154,6 +144,7 @@ def sequence_constants(
         "QueryLengths": per_head(batch, problem.query_lengths, has_heads=False, fixed=problem.queries),
         "KeyLengths": per_head(batch, problem.key_lengths, has_heads=False, fixed=problem.keys),
         "QueryOffsets": per_head(batch, problem.q_offsets, has_heads=False, fixed=problem.q_offset),
+        "DeadKeys": Constants.of(present=problem.has_dead_keys, window=problem.band[0] or 0),
         "Packing": per_head(
             batch,
             problem.query_starts,
@@ -166,18 +157,24 @@ def sequence_constants(
     }
 
 
+def scale_constants(problem: AttentionProblem, batch: tuple[int, ...]) -> dict[str, Constant]:
+    """Those of `ScoreScale`, which also asks whether there is a `Bias`."""
+    cap = problem.softcap or 1.0
+    return {
+        "Scale": per_head(batch, problem.scales, has_heads=False, fixed=problem.scale),
+        "SoftCap": Constants.of(present=problem.softcap is not None, cap=cap, inverse=1 / cap),
+        "Bias": Constants.of(present=problem.bias is not None),
+        "folds_shift": folds_shift(problem),
+        "most_folded_shift": _MOST_FOLDED_SHIFT,
+    }
+
+
 def modifier_constants(problem: AttentionProblem, batch: tuple[int, ...]) -> dict[str, Constant]:
     """Those that do not depend on the tile."""
     return {
-        "scale": problem.scale,
-        "score_unit": score_unit(problem),
-        "unit_before_bias": problem.softcap or problem.scale,
-        "exact_shift": needs_exact_shift(problem),
+        **scale_constants(problem, batch),
         "QuerySegments": per_head(batch, problem.query_segments, has_heads=False),
         "KeySegments": per_head(batch, problem.key_segments, has_heads=False),
-        "SoftCap": Constants.of(
-            present=problem.softcap is not None, input_scale=problem.scale / (problem.softcap or 1)
-        ),
         "Alibi": per_head(batch, problem.alibi_slopes),
         "Dropout": per_head(
             batch,

@@ -8,6 +8,7 @@ from typing import Any
 from jaxkern.plan import hopper
 from jaxkern.plan.arena import Arena, Region
 from jaxkern.plan.arithmetic import ceil_div
+from jaxkern.plan.attention_long_sums import LongSum, most_terms
 from jaxkern.plan.attention_pieces import KEY_ALIGNMENT, Line, ShortTile, choose_line, choose_tile, for_sharing_an_sm
 from jaxkern.plan.attention_scores import (
     declare_results,
@@ -34,6 +35,7 @@ _MOST_STAGES = 12
 _MOST_KEYS_FOR_A_ROW = 128
 _SPLIT_TILE_WORDS = 5
 _MERGE_THREADS, _MERGE_COLUMNS, _MERGE_LOADS_IN_FLIGHT = 256, 4, 8
+_RESULT_POINTERS = ("out", "residual", "remainder", "stats", "sinks", "scales")
 _SEQUENCE_POINTERS = ("query_starts", "query_lengths", "key_lengths", "q_offsets")
 _SCORE_POINTERS = ("bias", "mask", "query_segments", "key_segments", "alibi_slopes", "dropout_seeds")
 
@@ -79,11 +81,12 @@ def scores_feed_values(tile: ShortTile) -> bool:
 
 
 def _exchange_bytes(tile: ShortTile) -> int:
-    """Warps that share rows exchange their float32 sums, and a shift and a total for each row."""
+    """Warps that share rows exchange their float32 sums, and a `SoftmaxRow` for each row."""
     if tile.key_warps == 1:
         return 0
     halves = 1 if tile.used_rows <= WARP_ROWS // 2 else 2
-    return tile.warps * halves * (mma_size(tile.problem.value_size) // 8 + 1) * LANES * 8
+    cells = mma_size(tile.problem.value_size) // 8 + 1 + tile.problem.for_gradients
+    return tile.warps * halves * cells * LANES * 8
 
 
 def _keeps_output_in_l2(tile: ShortTile) -> bool:
@@ -97,8 +100,9 @@ def lay_out(schedule: ShortSchedule, target: Target) -> tuple[tuple[Operand, ...
     tile, problem = schedule.tile, schedule.tile.problem
     key_pages, value_pages = pages_of(problem, through_shared=schedule.through_shared)
     exchange = [Region("exchange", size, 16)] if (size := _exchange_bytes(tile)) else []
+    reads_any_row = tile.has_static_keys and not (problem.is_paged or problem.has_dead_keys)
     streamed: dict[str, Any] = {
-        "longest_run": None if tile.has_static_keys and not problem.is_paged else KEY_ALIGNMENT,
+        "longest_run": None if reads_any_row else KEY_ALIGNMENT,
         "evicted_first": _keeps_output_in_l2(tile),
     }
     for stages in range(schedule.most_stages, 1, -1):
@@ -131,17 +135,28 @@ def _result_constants(schedule: ShortSchedule) -> dict[str, Constant]:
         "value_size": problem.value_size,
         "block_columns": tile.warp_keys,
         "returns_residual": problem.return_residual,
+        "for_gradients": problem.for_gradients,
         "Tile": tile.constants(),
         "Line": schedule.line.constants(tile),
         "Sinks": per_head(problem.batch, problem.sinks),
         **sequence_constants(problem, problem.batch, problem.query.shape[-3]),
         **modifier_constants(problem, problem.batch),
+        "Bias": _matrix_constants(
+            problem, problem.bias, Element=Symbol(problem.bias.dtype if problem.bias else "float32")
+        ),
     }
 
 
 def _matrix_constants(problem: AttentionProblem, array: Array | None, **more: Constant) -> Constants:
     rows, columns = array.shape[-2:] if array else (1, 1)
     return per_head(problem.batch, array, has_heads=True, rows=rows, columns=columns, **more)
+
+
+def _long_sum(tile: ShortTile) -> LongSum:
+    """Each warp sums its own share of the keys."""
+    problem, blocks = tile.problem, tile.most_blocks
+    most = most_terms(problem, blocks * tile.block_keys)
+    return LongSum(blocks * tile.warp_keys, most, tile.warp_keys, tile.warps * LANES, mma_size(problem.value_size))
 
 
 def _merge_launch(schedule: ShortSchedule, results: tuple[Parameter, ...]) -> Launch:
@@ -161,7 +176,7 @@ def _merge_launch(schedule: ShortSchedule, results: tuple[Parameter, ...]) -> La
 def launch_short(
     builder: PlanBuilder, schedule: ShortSchedule, target: Target, buffers: Mapping[str, Buffer]
 ) -> Declined | None:
-    """`buffers` are the operands, `out`, and any `residual` and `key_spans`."""
+    """`buffers` are the operands, the results and any `key_spans`."""
     tile, line, problem = schedule.tile, schedule.line, schedule.tile.problem
     if not scores_feed_values(tile):
         return Declined(f"the scores of {tile} do not lie as the product with the values takes them")
@@ -173,10 +188,11 @@ def launch_short(
     scratch = (
         Array((line.owners(tile), _SPLIT_TILE_WORDS), "int32", 4),
         Array((*rows, problem.value_size), "float32", 4),
-        Array((*rows, 2), "float32", 4),
+        Array((*rows, 4), "float32", 4),
     )
     slots = [builder.scratch(array) if line.splits else None for array in scratch]
-    results = tuple(map(hopper.pointer, (*map(buffers.get, ("out", "residual", "sinks")), *slots)))
+    results = tuple(map(hopper.pointer, (*map(buffers.get, _RESULT_POINTERS), *slots)))
+    long_sum = _long_sum(tile)
 
     threads = (tile.warps + _PRODUCER_WARPS) * LANES
     constants = Constants.of(
@@ -192,9 +208,7 @@ def launch_short(
         Band=band_constants(problem.band),
         KeySpans=per_head(problem.batch, _key_spans_array(problem), has_heads=False),
         Mask=_matrix_constants(problem, problem.mask),
-        Bias=_matrix_constants(
-            problem, problem.bias, Element=Symbol(problem.bias.dtype if problem.bias else "float32")
-        ),
+        LongSum=long_sum.constants(),
         tickets=arena.offset("tickets"),
         ticket_bytes=_TICKET_BYTES,
         exchange=arena.offset("exchange") if tile.key_warps > 1 else 0,
@@ -212,6 +226,7 @@ def launch_short(
             *page_parameters(buffers),
             *results,
             *(hopper.pointer(buffers.get(name)) for name in (*_SEQUENCE_POINTERS, "key_spans", *_SCORE_POINTERS)),
+            hopper.pointer(long_sum.declare(builder, line.ctas)),
         ),
     )
     builder.launch(launch, arena)

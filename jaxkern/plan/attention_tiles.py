@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from jaxkern.plan import hopper
 from jaxkern.plan.arena import Arena, Region
 from jaxkern.plan.arithmetic import ceil_div, round_up
+from jaxkern.plan.attention_long_sums import LongSum, most_terms
 from jaxkern.plan.attention_sources import Operand, mma_size
 from jaxkern.plan.hopper import MMA_ROWS
 from jaxkern.plan.launch import Constant, Constants, Symbol
@@ -95,6 +96,23 @@ class Tiling:
         return ceil_div(self.all_columns, self.columns)
 
     @property
+    def most_blocks(self) -> int:
+        """That a tile can see."""
+        before, after = self.band
+        if before is None or after is None:
+            return self.blocks
+        return min(self.blocks, ceil_div(before + self.rows + after - 1, self.columns) + 1)
+
+    @property
+    def terms(self) -> int:
+        """In the sums of one of a tile's rows."""
+        return self.passes * min(self.most_blocks * self.columns, self.all_columns)
+
+    def long_sum(self, columns: int, *, is_output: bool = False) -> LongSum:
+        most = most_terms(self.problem, self.terms if is_output else None)
+        return LongSum(self.terms // self.parts, most, self.columns, self.consumers * hopper.WARPGROUP_THREADS, columns)
+
+    @property
     def has_padding(self) -> bool:
         return (self.problem.query_lengths if self.transposed else self.problem.key_lengths) is not None
 
@@ -179,10 +197,15 @@ class Tiling:
     def _costs_are_static(self) -> bool:
         return not (any(self.problem.sequence_arrays) or self.problem.is_summarised)
 
-    def order(self, target: Target, together: Callable[[int, int, int], Hashable] | None = None) -> Order:
-        """Tiles for which `together(batch, head, first_row)` is equal go to one CTA, in a fixed order."""
+    def order(
+        self, target: Target, together: Callable[[int, int, int], Hashable] | None = None, row_bytes: int = 0
+    ) -> Order:
+        """Tiles for which `together(batch, head, first_row)` is equal go to one CTA, in a fixed order.
+
+        `row_bytes` are read or written once for each row.
+        """
         ctas = min(self.tiles, target.sm_count)
-        section = self._section(target)
+        section = self._section(target, row_bytes)
         needs_balance = self.tiles > ctas and (self.costs_differ_by_row or not self._costs_are_static)
         needs_balance |= self.problem.query_starts is not None  # Only the device knows how many tiles there are.
         table = None
@@ -210,13 +233,14 @@ class Tiling:
         )
         return Order(ctas, table, counted, constants)
 
-    def _section(self, target: Target) -> int:
+    def _section(self, target: Target, row_bytes: int = 0) -> int:
         """How many heads' tiles are handed out together, longest first."""
         problem, costs = self.problem, self._sample_costs()
         streamed = self.passes * problem.queries if self.transposed else problem.keys
         streamed_bytes = streamed * (problem.head_size + problem.value_size) * problem.key.itemsize
-        # A third of the L2: both halves hold what all SMs read, and the tiles' own rows pass through as well.
-        in_l2 = max(1, target.l2_bytes // 3 // streamed_bytes) * (self.row_heads // problem.kv_heads)
+        group = self.row_heads // problem.kv_heads
+        # A third of the L2, since both of its halves hold what all SMs read. Rows push lines out as they pass.
+        in_l2 = max(1, target.l2_bytes // 3 // (streamed_bytes + group * self.all_rows * row_bytes)) * group
         # But the last section must have enough other work to keep the SMs busy beside its longest tile.
         cost_of_head = sum(costs) / len(costs) * self.tiles / self.heads
         return min(self.heads, max(in_l2, math.ceil(target.sm_count / 2 * max(costs) / cost_of_head)))
@@ -267,10 +291,10 @@ class Tiling:
         }
 
     def _masks_below_zero(self) -> bool:
-        """Keys below zero would take a share of the softmax. Queries below zero get no weight in any case."""
+        """Keys below zero would share the softmax. Queries below zero add nothing, unless their weights overflow."""
         problem, after = self.problem, self.band[1]
         if self.transposed or self.on_grid:
-            return False
+            return not self.on_grid and problem.alibi_slopes is not None
         if problem.key_lengths or (after is not None and any(problem.sequence_arrays)):
             return True
         # Every tile's columns end at one of these, or a whole number of tiles away from the last.
@@ -295,10 +319,13 @@ def band_constants(band: tuple[int | None, int | None]) -> Constants:
     return Constants.of(has_low=before is not None, before=before or 0, has_high=after is not None, after=after or 0)
 
 
-def pack_arena(rings: Iterable[Operand | hopper.Ring], staging: hopper.Staging, tile_stages: int) -> Arena:
+def pack_arena(
+    rings: Iterable[Operand | hopper.Ring], staging: hopper.Staging, tile_stages: int, *others: Region
+) -> Arena:
     tickets = Region("tickets", tile_stages * _TICKET_BYTES, 16)
     scrub = Region("scrub barrier", hopper.BARRIER_BYTES, hopper.BARRIER_BYTES)
-    return Arena.pack([*(region for ring in rings for region in ring.regions()), *staging.regions(), tickets, scrub])
+    of_rings = (region for ring in rings for region in ring.regions())
+    return Arena.pack([*of_rings, *staging.regions(), tickets, scrub, *others])
 
 
 def result_constants(array: Array, present: bool = True) -> Constants:

@@ -101,7 +101,7 @@ def shared_bytes(tiling: TritonTiling, work: Work, target: Target) -> int:
     # A warp's own products take a block into registers at once, which frees its stage.
     total = resident + block * (tiling.stages if by_warpgroups else tiling.stages - 1)
     has_tensor_memory = by_warpgroups and _has_tensor_memory(target)  # Its products hold on to a stage for longer.
-    if tiling.turns:
+    if tiling.copies:
         total += tiling.columns * (head + value * work.value_side) * itemsize * tiling.stages * work.key_side
     elif work != FORWARD and (has_tensor_memory if by_warpgroups else itemsize == 4):
         total += tiling.columns * max(head, value) * itemsize * (work.key_side + work.value_side * by_warpgroups)
@@ -110,7 +110,7 @@ def shared_bytes(tiling: TritonTiling, work: Work, target: Target) -> int:
     if problem.is_paged:
         total += 2 * tiling.stages * tiling.columns * 4
     if work.transposed:
-        total += tiling.stages * tiling.columns * 8  # The queries' terms.
+        total += tiling.stages * tiling.columns * 12  # The queries' terms.
 
     passing = [0]  # These are short-lived, and share their memory.
     if problem.bias:  # It changes layout on the way in, and its gradient on the way out.
@@ -131,7 +131,8 @@ def _fits_registers(tiling: TritonTiling, work: Work, target: Target) -> bool:
     per_score = 1 + max(work.key_side, words)
     if words >= 1:  # Weights of 32 bits are shuffled into an operand's layout, and cannot be rounded in place.
         per_score += work.key_side * (1 + work.value_side)
-    per_row = head * work.key_side + value * work.value_side + tiling.columns * per_score
+    sums = head * work.key_side + value * work.value_side
+    per_row = sums * (1 + tiling.has_long_sums) + tiling.columns * per_score
     limit = 100.0
     if _by_warpgroups(tiling, target):
         if problem.full_precision and _has_tensor_memory(target):  # The split operands could overflow it.
@@ -174,8 +175,8 @@ def _shaped(tiling: TritonTiling, shape: Shape, stages: int, target: Target) -> 
     if tiling.is_short or not _by_warpgroups(shaped, target):
         return shaped
     is_tf32 = problem.query.itemsize == 4 and not problem.full_precision
-    turns = is_tf32 and not problem.is_paged and not tiling.searches
-    return replace(shaped, turns=turns, tma=turns or problem.query.itemsize == 2)
+    copies = is_tf32 and not problem.is_paged and not tiling.searches
+    return replace(shaped, copies=copies, tma=copies or problem.query.itemsize == 2)
 
 
 def _shapes(tiling: TritonTiling, work: Work, target: Target) -> tuple[Shape, ...]:
@@ -235,7 +236,7 @@ def forward_tilings(
     problem: AttentionProblem, target: Target, *, batch_invariant: bool = False
 ) -> list[TritonTiling | None]:
     """`None` where nothing fits."""
-    long = TritonTiling(problem, problem.batch, LEAST_SIDE, LEAST_SIDE)
+    long = TritonTiling(problem, problem.batch, LEAST_SIDE, LEAST_SIDE, is_forward=True)
     if problem.query_starts:
         # As many as fit in one tile. Under batch invariance, whatever the longest sequence beside them may be.
         most = max(1, min(_MOST_SHORT_PACKED, LEAST_SIDE * problem.kv_heads // problem.heads))

@@ -6,18 +6,12 @@ from dataclasses import dataclass, replace
 
 from jaxkern.plan import hopper
 from jaxkern.plan.arithmetic import ceil_div, power_of_two
-from jaxkern.plan.attention_scores import (
-    modifier_constants,
-    needs_exact_shift,
-    per_head,
-    score_unit,
-    sequence_constants,
-    shift_per_log,
-)
+from jaxkern.plan.attention_long_sums import most_terms
+from jaxkern.plan.attention_scores import modifier_constants, per_head, sequence_constants
 from jaxkern.plan.attention_sources import Pages
 from jaxkern.plan.attention_tiles import Order, Tiling, band_constants, kernel_name
 from jaxkern.plan.launch import Constant, Constants, Launch, Symbol
-from jaxkern.plan.plan import MASK_WORD_BITS, Buffer, PlanBuilder
+from jaxkern.plan.plan import MASK_WORD_BITS, Buffer
 from jaxkern.plan.problem import ATTENTION_RANKS, Array, AttentionProblem, broadcast_terms
 from jaxkern.plan.target import THREAD_REGISTERS, Target
 from jaxkern.plan.triton_launch import Argument, tiles_of, triton_launch
@@ -36,19 +30,20 @@ class TritonTiling(Tiling):
     """One CTA for each tile, or for each of its `parts`. A part has at least `least_part_blocks`.
 
     A tile has `rows` positions of `tile_heads` heads. With `most_short`, packed sequences of up to so many queries have
-    tiles of their own if `is_short`, and the others are found among the packed rows if not. With `turns`, blocks
-    that are summed over are read from a copy that `turn_blocks` makes.
+    tiles of their own if `is_short`, and the others are found among the packed rows if not. With `copies`, operands
+    are read from the copies that `copy_as_tf32` makes.
     """
 
     warps: int = 4
     stages: int = 2
     registers: int = THREAD_REGISTERS  # Left to itself, the assembler may spill thousands of bytes to fit more CTAs.
     tma: bool = False
-    turns: bool = False
+    copies: bool = False
     tile_heads: int = 1
     least_part_blocks: int = 1
     is_short: bool = False
     most_short: int = 0
+    is_forward: bool = False
 
     @property
     def tile_rows(self) -> int:
@@ -88,17 +83,15 @@ class TritonTiling(Tiling):
         return rising if self.transposed else rising[::-1]
 
     @property
-    def most_blocks(self) -> int:
-        """That a tile can see."""
-        before, after = self.band
-        if before is None or after is None:
-            return self.blocks
-        return min(self.blocks, ceil_div(before + self.rows + after - 1, self.columns) + 1)
+    def has_long_sums(self) -> bool:
+        """Then each block's product is made on its own, and added outside the tensor cores. tf32x3 always does that."""
+        most = most_terms(self.problem, self.terms if self.is_forward else None)
+        return self.terms > most and not self.problem.full_precision
 
     def uses_tma(self, array: Array, target: Target) -> bool:
-        """Whether blocks of this array can go by TMA, which would read padding and a narrow head's neighbour."""
-        size = array.shape[-1]
-        return self.tma and target.has_tma and size == width(size) and not (self.has_padding or self.problem.is_paged)
+        """Whether blocks of this array can go by TMA, which would read dead rows and a narrow head's neighbour."""
+        size, has_dead_rows = array.shape[-1], self.has_padding or (self.problem.has_dead_keys and not self.transposed)
+        return self.tma and target.has_tma and size == width(size) and not (has_dead_rows or self.problem.is_paged)
 
     def order_constants(self, target: Target, listed: Order | None) -> Constants:
         """The sections of `Tiling`, which the GPU's own scheduler deals out."""
@@ -157,8 +150,6 @@ def streamed(
 
 def row_constants(problem: AttentionProblem, batch: tuple[int, ...], most_short: int = 0) -> dict[str, Constant]:
     """Those that do not depend on the tile."""
-    factor = score_unit(problem) * math.log2(math.e)
-    is_exact = needs_exact_shift(problem)
     sequences = batch[-1] if problem.query_starts else 1
     return {
         **sequence_constants(problem, batch, 0),
@@ -172,12 +163,7 @@ def row_constants(problem: AttentionProblem, batch: tuple[int, ...], most_short:
             search_steps=(sequences - 1).bit_length(),
             most_short=most_short,
         ),
-        "Shift": Constants.of(
-            per_score=1.0 if is_exact else factor,
-            per_log=shift_per_log(problem),
-            log2_per_shift=factor if is_exact else 1.0,
-            log_per_shift=1 / shift_per_log(problem),
-        ),
+        "precision": Symbol("tf32x3" if problem.full_precision else "tf32"),
         "batch": math.prod(batch),
         "queries": problem.queries,
         "keys": problem.keys,
@@ -186,44 +172,12 @@ def row_constants(problem: AttentionProblem, batch: tuple[int, ...], most_short:
     }
 
 
-def turned(
-    builder: PlanBuilder, tiling: TritonTiling, target: Target, source: Buffer, buffers: Mapping[str, Buffer]
-) -> Buffer | None:
-    """Launches `turn_blocks`, if the tiling reads its copy."""
-    if not tiling.turns:
-        return None
-    problem, batch, (*_, heads, size) = tiling.problem, tiling.batch, source.array.shape
-    blocks = tiling.blocks
-    copy = builder.scratch(replace(source.array, shape=(*batch, heads, blocks, width(size), tiling.columns)))
-    name = "query_lengths" if tiling.transposed else "key_lengths"
-    constants = Constants.of(
-        Source=layout(source.array.shape, batch),
-        Lengths=per_head(batch, getattr(problem, name), has_heads=False, fixed=tiling.all_columns),
-        blocks=blocks,
-        block_columns=tiling.columns,
-    )
-    launch = triton_launch(
-        "jaxkern_attention_turn_blocks_triton",
-        "triton_attention_io.turn_blocks",
-        target,
-        constants,
-        arguments={"source": source, "lengths": buffers.get(name), "turned": copy},
-        grid=(math.prod(batch) * heads * blocks, 1, 1),
-        warps=4,
-        stages=1,
-        shared_bytes=width(size) * tiling.columns * source.array.itemsize,
-    )
-    builder.launch(launch)
-    return copy
-
-
 def _tile_constants(tiling: TritonTiling, summary: Buffer | None) -> dict[str, Constant]:
     problem, batch = tiling.problem, tiling.batch
     bias, (mask_rows, mask_keys) = problem.bias, problem.mask.shape[-2:] if problem.mask else (1, 1)
     before, after = (None if bound is None else min(bound, _WIDEST_BAND) for bound in tiling.band)
     return {
         **row_constants(problem, batch, tiling.most_short),
-        "precision": Symbol("tf32x3" if problem.full_precision else "tf32"),
         "transposed": tiling.transposed,
         "rows": tiling.all_rows,
         "columns": tiling.all_columns,
@@ -234,7 +188,8 @@ def _tile_constants(tiling: TritonTiling, summary: Buffer | None) -> dict[str, C
         "block_columns": tiling.columns,
         "has_ragged_columns": tiling.has_ragged_columns,
         "blocks": tiling.blocks,
-        "turns": tiling.turns,
+        "copies": tiling.copies,
+        "has_long_sums": tiling.has_long_sums,
         "Band": band_constants((before, after)),
         "Summary": per_head(
             batch,

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 MAX_AXIS = 2**31 - 1
-MOST_HELD_SCORES = 2**24  # What attention in XLA may keep from its forward pass, as every layer of a model would.
+SCALE_RANGE = 2.0**-64, 2.0**64  # Attention's kernels multiply and divide by the scale, and must stay finite.
 
 
 @dataclass(frozen=True)
@@ -215,6 +215,7 @@ ATTENTION_RANKS = {
     "key_table": 1,
     "value_table": 1,
     "query_starts": 0,
+    "scales": 0,
 }
 
 
@@ -222,7 +223,8 @@ ATTENTION_RANKS = {
 class AttentionProblem:
     """Queries `[..., T, N, H]` on keys `[..., S, K, H]` and values `[..., S, K, Hv]`, with a positive `scale`.
 
-    The lengths and offsets have batch axes only. `q_offset` holds for every sequence when there are no `q_offsets`.
+    The lengths and offsets have batch axes only. `q_offset` holds for every sequence when there are no `q_offsets`,
+    and `scale` when there are no `scales`, which are float32 and lie within `SCALE_RANGE`.
     `bias` and `mask` are `[..., N, T, S]`, of which any may be 1. Segment ids are int32 `[..., T]` and `[..., S]`,
     sinks and slopes float32 `[..., N]`, and `dropout_seeds` uint32 `[..., N or 1, 2]`. `window` is `(left, right)`.
 
@@ -232,6 +234,11 @@ class AttentionProblem:
     With `query_starts`, the last batch axis counts sequences whose queries are packed. `query` and the results have
     size 1 along it, and sequence `b` has the `query_lengths[b]` rows from `query_starts[b]`. These are at most
     `max_query_length`, lie inside the array, and rise without overlap. Rows in no sequence see no key.
+
+    The results are the output, the residual if it is returned, and two more `for_gradients`. The bfloat16 `remainder`
+    is what the output lacks of the values' mean under the rounded weights. The `stats` `[..., T, N, 2]` are a shift and
+    a log of a sum, such that a weight is `exp((score - shift) * unit - log_sum)` for a score in units of `unit`. That
+    is 1 beside a bias, and otherwise the soft cap or the scale. A query with no terms has a `log_sum` of `-inf`.
     """
 
     query: Array
@@ -250,6 +257,7 @@ class AttentionProblem:
     key_table: Array | None = None
     value_table: Array | None = None
     query_starts: Array | None = None
+    scales: Array | None = None
     key_page_size: int = 0
     value_page_size: int = 0
     max_query_length: int = 0
@@ -260,6 +268,7 @@ class AttentionProblem:
     softcap: float | None = None
     dropout_rate: float = 0.0
     return_residual: bool = False
+    for_gradients: bool = False
     algorithm: Any = None
     full_precision: bool = False  # Of float32 products, which are otherwise tf32.
 
@@ -290,6 +299,11 @@ class AttentionProblem:
         """How far before and after its own position a query sees, or `None` where there is no bound."""
         before, after = self.window or (None, None)
         return before, 0 if self.is_causal else after
+
+    @property
+    def has_dead_keys(self) -> bool:
+        """Whether some may be behind the window of every query. Like padding, those may hold anything."""
+        return self.window is not None and (self.q_offsets is not None or self.q_offset > self.window[0])
 
     @property
     def queries(self) -> int:
@@ -332,6 +346,20 @@ class AttentionProblem:
         return Array((*batch, *self.query.shape[-3:-1]), "float32", 4)
 
     @property
+    def remainder(self) -> Array:
+        return Array(self.out.shape, "bfloat16", 2)
+
+    @property
+    def stats(self) -> Array:
+        return replace(self.residual, shape=(*self.residual.shape, 2))
+
+    @property
+    def results(self) -> dict[str, Array]:
+        """By name and in order."""
+        names = "out", *["residual"] * self.return_residual, *["remainder", "stats"] * self.for_gradients
+        return {name: getattr(self, name) for name in names}
+
+    @property
     def is_empty(self) -> bool:
         return 0 in (self.residual.size, self.queries, self.keys, *self.batch)
 
@@ -359,8 +387,9 @@ class AttentionProblem:
 class AttentionBackwardProblem:
     """The gradients of `forward`, for those of query, key and value that are `wanted`, in that order.
 
-    The operands are the forward ones, then `output`, `residual`, `d_output` and, if there is one, `d_residual`. Every
-    gradient has the whole batch: summing over the axes along which its operand was broadcast is left to the caller.
+    The operands are the forward ones, then the forward results and their cotangents in the order below. Every gradient
+    has the whole batch: summing over the axes along which its operand was broadcast is left to the caller. Unless the
+    problem `has_all_keys`, the forward results are over more keys, and the gradients are the share of these.
 
     Two more results may follow, which would be too large that way: `d_bias` has the bias's last three axes, and
     `d_slopes` is `[..., N]`. Each is summed over the batch axes where its size is 1.
@@ -368,18 +397,24 @@ class AttentionBackwardProblem:
 
     forward: AttentionProblem
     output: Array
-    residual: Array
+    remainder: Array
+    stats: Array
     d_output: Array
     d_residual: Array | None = None
     wanted: tuple[bool, bool, bool] = (True, True, True)
     d_bias: Array | None = None
     d_slopes: Array | None = None
+    has_all_keys: bool = True
+
+    @property
+    def own_operands(self) -> dict[str, Array]:
+        """Those after the forward ones, by name and in order."""
+        names = "output", "remainder", "stats", "d_output", "d_residual"
+        return {name: array for name in names if (array := getattr(self, name))}
 
     @property
     def batch(self) -> tuple[int, ...]:
-        outputs = (array.shape[:-3] for array in (self.output, self.d_output))
-        residuals = (array.shape[:-2] for array in (self.residual, self.d_residual) if array)
-        return _broadcast(self.forward.batch, *outputs, *residuals)
+        return _broadcast(self.forward.batch, *(x.shape[: len(self.forward.batch)] for x in self.own_operands.values()))
 
     @property
     def gradients(self) -> tuple[Array, ...]:

@@ -6,13 +6,13 @@
 #include "softmax.cuh"
 #include "staging.cuh"
 
-// Lets the producer warp wait for a block itself, and zero the rows that are padding: 0 x NaN would be NaN.
+// Lets the producer warp wait for a block itself, and zero the rows that are not live: 0 x NaN would be NaN.
 template <class Plan>
 class Scrubber {
  public:
   static DEVICE Barrier arrived() { return {arena(Plan::scrub_barrier)}; }
   static DEVICE void init() {
-    if (Plan::scrubs_padding) arrived().init(1);
+    if (Plan::scrubs_padding || Plan::DeadKeys::present) arrived().init(1);
   }
   DEVICE void wait() {
     arrived().wait(phase_);
@@ -33,14 +33,18 @@ class Operand : public Ring<typename Layout::Ring> {
     this->advance();
   }
 
-  // The same for a block of columns. On the grid it may reach into the padding, which is zeroed before it is handed on.
+  // The same for a block of columns. It may reach behind the window or, on the grid, into the padding. Those rows are
+  // zeroed before it is handed on.
   template <class Plan>
   DEVICE void load_block(Source from, BlockOrigin at, Scrubber<Plan>& scrubber) {
-    const bool scrubs = Plan::scrubs_padding && !STOPS_AT_LIVE_END<Layout> && at.first + Layout::rows > at.live_end;
+    const bool has_padding = Plan::scrubs_padding && at.first + Layout::rows > at.live_end;
+    const bool has_dead_rows = at.live_begin > max(at.first, 0);
+    const bool scrubs = !READS_ONLY_LIVE_ROWS<Layout> && (has_padding || has_dead_rows);
     start_copy(from, at, scrubs ? scrubber.arrived() : this->full());
     if (scrubs) {
       scrubber.wait();
-      zero_rows(at.live_end - at.first, Layout::rows);
+      if (has_dead_rows) zero_rows(0, min(at.live_begin - at.first, Layout::rows));
+      if (has_padding) zero_rows(at.live_end - at.first, Layout::rows);
       this->full().arrive_if(lane_index() == 0);
     }
     this->advance();
@@ -55,9 +59,16 @@ class Operand : public Ring<typename Layout::Ring> {
   }
 
   // Products see what TMA wrote as soon as it has landed, but rows that were copied one by one only after a fence.
-  DEVICE void wait_loaded(bool may_hold_live_end) const {
+  DEVICE void wait_loaded(bool may_be_partly_live) const {
     this->wait_full();
-    if (Layout::Pages::gathered || (STOPS_AT_LIVE_END<Layout> && may_hold_live_end)) tma::fence_shared_accesses();
+    if (Layout::Pages::gathered || (READS_ONLY_LIVE_ROWS<Layout> && may_be_partly_live)) tma::fence_shared_accesses();
+  }
+
+  // Sixteen bytes of a row, for a thread to read itself.
+  DEVICE uint4 chunk(u32 row, u32 index) const {
+    const u32 byte = index * sizeof(uint4);
+    return shared_object<uint4>(this->data() + byte / PANEL_ROW_BYTES * Layout::panel_bytes +
+                                swizzled(row, byte % PANEL_ROW_BYTES));
   }
 
   // For a product over the head size, from row `first` on.
@@ -142,35 +153,54 @@ template <class Plan, class Layout>
 struct Result {
   using T = typename Layout::Element;
   using Accumulator = Fragment<Layout::columns>;
-  using Stage = Staging<T, typename Plan::Staging>;
+  using Bits = Either<sizeof(T) == 2, u16, u32>;  // Results of one width share their slots.
+  using Stage = Staging<Bits, typename Plan::Staging>;
+  using Panel = Packed<T, Stage::COLUMNS>;
 
   const TensorMap& map;
   T* array;
 
   DEVICE void store(Stage& staging, Rows rows, u32 warp, Accumulator& values, const RowScale (&scales)[2]) const {
-    const int first_row = rows.first + warp * WARP_ROWS;
-    if (u32(first_row) >= stored_end<Plan>(rows)) return;
+    if (!has_rows(rows, warp)) return;
     UNROLL for (int column = 0; column < Layout::columns; column += Stage::COLUMNS) {
-      const int count = min(Stage::COLUMNS, Layout::columns - column);
-      Packed<T, Stage::COLUMNS> panel = {};
-      UNROLL for (int pair = 0; pair < Stage::COLUMNS / 8; ++pair) {
-        if (8 * pair >= count) continue;
-        UNROLL for (int half = 0; half < 2; ++half) {
-          const float2 x = values.pair_at(half, column / 8 + pair);
-          const RowScale scale = scales[half];
-          panel.set(half, pair, {x.x * scale.factor, x.y * scale.factor}, Plan::has_unseeing_rows && scale.is_zero);
-        }
+      store_panel(staging, rows, warp, column, scaled_panel(values, column, scales));
+    }
+  }
+
+  static DEVICE bool has_rows(Rows rows, u32 warp) {
+    return u32(rows.first + warp * WARP_ROWS) < stored_end<Plan>(rows);
+  }
+
+  // The panel from `column` on. `pair_at` takes which of the thread's two rows, and a pair within the panel.
+  template <class PairAt>
+  static DEVICE Panel panel_of(int column, const RowScale (&scales)[2], PairAt pair_at) {
+    Panel panel = {};
+    UNROLL for (int pair = 0; pair < Stage::COLUMNS / 8; ++pair) {
+      if (column + 8 * pair >= Layout::columns) continue;
+      UNROLL for (int half = 0; half < 2; ++half) {
+        panel.set(half, pair, pair_at(half, pair), Plan::has_unseeing_rows && scales[half].is_zero);
       }
-      if (Plan::Packing::present && first_row + WARP_ROWS > rows.live_end) {
-        staging.finish();  // Its slots may still be on their way out.
-        staging.store_by_lanes(array + row_index<Plan>(rows, first_row) * Layout::size + column,
-                               Plan::row_heads * Layout::size, rows.live_end - first_row, Layout::size - column,
-                               panel.words);
-        __syncwarp();
-      } else {
-        const Corner4 at = {column, rows.head, array_row<Plan>(rows, first_row), rows.out_batch};
-        staging.store(map, at, panel.words, count);
-      }
+    }
+    return panel;
+  }
+  static DEVICE Panel scaled_panel(Accumulator& values, int column, const RowScale (&scales)[2]) {
+    return panel_of(column, scales, [&](int half, int pair) {
+      const float2 x = values.pair_at(half, column / 8 + pair);
+      return float2{x.x * scales[half].factor, x.y * scales[half].factor};
+    });
+  }
+
+  DEVICE void store_panel(Stage& staging, Rows rows, u32 warp, int column, const Panel& panel) const {
+    const int first_row = rows.first + warp * WARP_ROWS;
+    if (Plan::Packing::present && first_row + WARP_ROWS > rows.live_end) {
+      staging.finish();  // Its slots may still be on their way out.
+      Bits* corner = reinterpret_cast<Bits*>(array) + row_index<Plan>(rows, first_row) * Layout::size + column;
+      staging.store_by_lanes(corner, Plan::row_heads * Layout::size, rows.live_end - first_row, Layout::size - column,
+                             panel.words);
+      __syncwarp();
+    } else {
+      const Corner4 at = {column, rows.head, array_row<Plan>(rows, first_row), rows.out_batch};
+      staging.store(map, at, panel.words, min(Stage::COLUMNS, Layout::columns - column));
     }
   }
 

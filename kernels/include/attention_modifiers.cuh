@@ -1,19 +1,18 @@
 // What changes a score or a weight: a soft cap, a bias, ALiBi and dropout. Each is nothing at all unless the plan has
 // it.
-//
-// Scores are held as multiples of `Plan::score_unit`, which the softmax folds into its own multiply. The unit is the
-// scale, or the soft cap, or 1 beside a bias, which may be too large to divide by either.
 #pragma once
 #include "attention_tiles.cuh"
 #include "ring.cuh"
+#include "score_scale.cuh"
 
 template <class Plan>
 struct SoftCap {
   // From q . k to the score over the cap.
-  static DEVICE void apply(Fragment<Plan::block_columns>& scores) {
+  static DEVICE void apply(Fragment<Plan::block_columns>& scores, ScoreScale<Plan> scale) {
     if constexpr (Plan::SoftCap::present) {
+      const float factor = scale.scale() * Plan::SoftCap::inverse;
       UNROLL for (int i = 0; i < Plan::block_columns / 2; ++i) {
-        asm("tanh.approx.f32 %0, %1;" : "=f"(scores.values[i]) : "f"(scores.values[i] * Plan::SoftCap::input_scale));
+        asm("tanh.approx.f32 %0, %1;" : "=f"(scores.values[i]) : "f"(scores.values[i] * factor));
       }
     }
   }
@@ -82,11 +81,15 @@ class Addends {
   using Scores = Fragment<Plan::block_columns>;
 
  public:
-  DEVICE Addends(const ScorePatch<Plan>& at, const ScoreArrays& arrays, const BiasRing<Plan>& bias)
-      : at_(at), bias_(bias), diagonal_(at.block.columns().diagonal - at.first_column() + at.tile_row(0)) {
+  DEVICE Addends(const ScorePatch<Plan>& at, const ScoreArrays& arrays, const BiasRing<Plan>& bias,
+                 ScoreScale<Plan> scale)
+      : at_(at),
+        bias_(bias),
+        scale_(scale),
+        diagonal_(at.block.columns().diagonal - at.first_column() + at.tile_row(0)) {
     if constexpr (Plan::Alibi::present) {
       const i64 index = head_index<typename Plan::Alibi>(at.rows.batch, at.query_head());
-      slope_ = __ldg(arrays.alibi_slopes + index) * (1 / Plan::score_unit);
+      slope_ = __ldg(arrays.alibi_slopes + index) * scale.inverse_unit();
     }
   }
 
@@ -95,10 +98,10 @@ class Addends {
   DEVICE float2 add_to(float2 x, int half, int pair) const {
     if constexpr (Plan::Bias::present) {
       const float2 bias = bias_.pair(at_.tile_row(half), 8 * pair, Scores::first_column());
-      x = {x.x * Plan::unit_before_bias + bias.x, x.y * Plan::unit_before_bias + bias.y};
+      x = {fmaf(x.x, scale_.unit_before_bias(), bias.x), fmaf(x.y, scale_.unit_before_bias(), bias.y)};
     }
     if constexpr (Plan::Alibi::present) {
-      x = {x.x - slope_ * distance(half, 8 * pair), x.y - slope_ * distance(half, 8 * pair + 1)};
+      x = {fmaf(-slope_, distance(half, 8 * pair), x.x), fmaf(-slope_, distance(half, 8 * pair + 1), x.y)};
     }
     return x;
   }
@@ -113,6 +116,7 @@ class Addends {
  private:
   const ScorePatch<Plan>& at_;
   const BiasRing<Plan>& bias_;
+  ScoreScale<Plan> scale_;
   float diagonal_, slope_;
 };
 

@@ -66,7 +66,7 @@ struct Slots {
 
   SplitTile* by_owner;
   float* sums;
-  typename OnlineSoftmax<Plan>::Row* totals;
+  SoftmaxRow* totals;
 
   // A CTA can continue only its first tile, and leave only its last one unfinished. So two slots are enough: the
   // even one for a piece that continues a tile, and the odd one for a piece that begins one.
@@ -79,11 +79,11 @@ struct Slots {
 
 template <class Plan>
 struct ShortResults {
-  using Softmax = OnlineSoftmax<Plan>;
-
   typename Plan::Element* out;
   float* residual;
-  const float* sinks;
+  bfloat16* remainder;
+  float2* stats;
+  const float *sinks, *scales;
 
   static DEVICE i64 row_index(ShortTile tile, TileRow row) {
     const i64 array = u32(tile.batch) / Plan::Packing::sequences;
@@ -94,27 +94,35 @@ struct ShortResults {
     return Plan::Sinks::present ? __ldg(sinks + head_index<typename Plan::Sinks>(batch, head)) : minus_infinity();
   }
 
-  // Says what turns a row's sums into its output. One of the threads that share the row writes the residual.
-  DEVICE RowScale finish(ShortTile tile, TileRow row, typename Softmax::Row total, bool writes_residual) const {
-    const bool unseeing = row.query >= tile.live_queries || total.saw_no_key();
-    const float own_sink = sink(tile.batch, row.head);
-    typename Softmax::Normaliser normaliser(total);
-    if (Plan::Sinks::present) normaliser.add_sink(own_sink);
-    if (Plan::returns_residual && writes_residual) {
-      residual[row_index(tile, row)] = unseeing ? own_sink : normaliser.residual;
-    }
-    return {normaliser.factor * Plan::Dropout::gain, unseeing};
+  DEVICE ScoreScale<Plan> scale(ShortTile tile) const { return {scales, u32(tile.batch)}; }
+
+  // One of the threads that share the row stores what it has only once.
+  DEVICE Normaliser<Plan> finish(ShortTile tile, TileRow row, SoftmaxRow total, bool is_first_of_row) const {
+    const bool is_unseeing = row.query >= tile.live_queries || total.saw_no_key();
+    const Normaliser<Plan> normaliser(total, is_unseeing, sink(tile.batch, row.head), scale(tile));
+    if (Plan::returns_residual && is_first_of_row) residual[row_index(tile, row)] = normaliser.residual;
+    if (Plan::for_gradients && is_first_of_row) stats[row_index(tile, row)] = normaliser.stats;
+    return normaliser;
   }
 
-  static DEVICE u32 rounded(float2 sums, RowScale scale) {
-    return scale.is_zero ? 0 : pack<typename Plan::Element>(sums.x * scale.factor, sums.y * scale.factor);
+  // Two neighbouring columns of a row, from their sums.
+  DEVICE void store(i64 row, int column, float2 sums, const Normaliser<Plan>& normaliser) const {
+    const auto [factor, is_zero] = normaliser.scale;
+    const i64 at = row * Plan::value_size + column;
+    const u32 output = pack<typename Plan::Element>(sums.x * factor, sums.y * factor);
+    reinterpret_cast<u32&>(out[at]) = is_zero ? 0 : output;
+    if constexpr (Plan::for_gradients) {
+      const float2 x = normaliser.remainder(sums, output);
+      reinterpret_cast<u32&>(remainder[at]) = is_zero ? 0 : pack<bfloat16>(x.x, x.y);
+    }
   }
 };
 
-// The results, and then the slots.
-#define RESULT_PARAMETERS                                                                            \
-  Plan::Element *out, float *residual, const float *sinks, SplitTile *split_tiles, float *slot_sums, \
-      OnlineSoftmax<Plan>::Row *slot_totals
+// The members of ShortResults, and then of Slots.
+#define RESULT_PARAMETERS                                                                                           \
+  Plan::Element *out, float *residual, bfloat16 *remainder, float2 *stats, const float *sinks, const float *scales, \
+      SplitTile *split_tiles, float *slot_sums, SoftmaxRow *slot_totals
+#define SHORT_RESULTS {out, residual, remainder, stats, sinks, scales}
 
 // The CTA's pieces. Each producer warp walks them for itself.
 template <class Plan>

@@ -20,7 +20,8 @@ class ShortScores {
   using Scores = Fragment<Plan::block_columns>;
 
  public:
-  DEVICE ShortScores(const Piece& piece, u32 first_row, const ShortScoreArrays<Plan>& arrays) : keys_(piece.keys) {
+  DEVICE ShortScores(const Piece& piece, u32 first_row, const ShortScoreArrays<Plan>& arrays, ScoreScale<Plan> scale)
+      : keys_(piece.keys), scale_(scale) {
     const int batch = piece.tile.batch;
     key_segments_ = arrays.key_segments + head_index<typename Plan::KeySegments>(batch, 0) * Plan::keys;
     UNROLL for (int half = 0; half < 2; ++half) {
@@ -35,7 +36,7 @@ class ShortScores {
             __ldg(arrays.query_segments + head_index<typename Plan::QuerySegments>(batch, 0) * Plan::queries + query);
       }
       if constexpr (Plan::Alibi::present) {
-        row.slope = __ldg(arrays.alibi_slopes + head_index<typename Plan::Alibi>(batch, head)) * (1 / Plan::score_unit);
+        row.slope = __ldg(arrays.alibi_slopes + head_index<typename Plan::Alibi>(batch, head)) * scale.inverse_unit();
       }
       if constexpr (Plan::Dropout::present) {
         row.seed = __ldg(arrays.dropout_seeds + head_index<typename Plan::Dropout>(batch, head));
@@ -46,7 +47,7 @@ class ShortScores {
   // `first_key` is the warp's first in this block.
   DEVICE void modify_and_mask(Scores& scores, int first_key) const {
     const int own_first = first_key + Scores::first_column();
-    SoftCap<Plan>::apply(scores);
+    SoftCap<Plan>::apply(scores, scale_);
     UNROLL for (int half = 0; half < 2; ++half) {
       scores.for_each(half, [&](float& x, int column) { x = modified(x, rows_[half], own_first + column); });
     }
@@ -97,8 +98,8 @@ class ShortScores {
 
   DEVICE float modified(float x, const Row& row, int key) const {
     if constexpr (Plan::Bias::present)
-      x = x * Plan::unit_before_bias + widen(element<Plan::Bias::columns>(row.bias, key));
-    if constexpr (Plan::Alibi::present) x -= row.slope * fabsf(keys_.diagonal + (row.query - key));
+      x = fmaf(x, scale_.unit_before_bias(), widen(element<Plan::Bias::columns>(row.bias, key)));
+    if constexpr (Plan::Alibi::present) x = fmaf(-row.slope, fabsf(keys_.diagonal + (row.query - key)), x);
     bool is_seen = true;
     if constexpr (Plan::Mask::present) is_seen &= element<Plan::Mask::columns>(row.mask, key);
     if constexpr (Plan::QuerySegments::present) is_seen &= element<Plan::keys>(key_segments_, key) == row.segment;
@@ -106,6 +107,7 @@ class ShortScores {
   }
 
   Columns keys_;
+  ScoreScale<Plan> scale_;
   const int* key_segments_;
   Row rows_[2];
 };

@@ -17,9 +17,9 @@ struct Source {
 // How a kernel takes the pools and tables of keys and values that may be paged.
 #define PAGE_PARAMETERS const char *key_pool, const int *key_table, const char *value_pool, const int *value_table
 
-// `head` counts query heads or key heads, as the tile or block does.
+// `head` counts query heads or key heads, as the tile or block does. Rows that are not live may hold NaN.
 struct BlockOrigin {
-  int batch, head, first, live_end;
+  int batch, head, first, live_end, live_begin;
 };
 
 template <class Layout>
@@ -63,7 +63,7 @@ DEVICE int source_row(const int* table, BlockOrigin at, u32 row) {
     const int page = __ldg(table + min(position / Pages::size, u32(Pages::per_sequence - 1)));
     found = min(max(page, 0), Layout::source_rows / Pages::size - 1) * Pages::size + position % Pages::size;
   }
-  return position < at.live_end ? found : Layout::source_rows;
+  return position >= u32(at.live_begin) && position < at.live_end ? found : Layout::source_rows;
 }
 
 // Copies rows without TMA: 16 bytes for each lane, eight lanes to a panel's row.
@@ -100,7 +100,7 @@ class RowCopier {
 
   // Each lane holds the barrier open until its copies have landed. Its one arrival is still to come.
   static DEVICE void hold(Barrier done) {
-    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(done.address) : "memory");
+    done.hold_for_own_copies();
     __syncwarp();
   }
 
@@ -118,28 +118,39 @@ class BoxedCopy {
   static_assert(BOXES <= WARP_THREADS && BOX_ROWS % 8 == 0);
 
  public:
-  DEVICE BoxedCopy(Source from, BlockOrigin at)
-      : row_(source_row<Layout>(from.page_table, at, lane_index() % BOXES * BOX_ROWS)) {}
+  DEVICE BoxedCopy(Source from, BlockOrigin at) {
+    at.live_begin = u32(at.live_begin) / BOX_ROWS * BOX_ROWS;  // A run is looked up if any of it is live.
+    row_ = source_row<Layout>(from.page_table, at, lane_index() % BOXES * BOX_ROWS);
+  }
 
   DEVICE void start(Source from, BlockOrigin at, u32 to, Barrier done) const {
-    const u32 live_rows = at.live_end - at.first;
-    const int cut_box = live_rows < Layout::rows && live_rows % BOX_ROWS ? live_rows / BOX_ROWS : BOXES;
-    if (cut_box < BOXES) {
-      const Copier copier(from, at, to + cut_box * BOX_ROWS * PANEL_ROW_BYTES);
-      const int first = __shfl_sync(ALL_LANES, row_, cut_box);
-      NO_UNROLL for (u32 row = Copier::own_row(); row < BOX_ROWS; row += Copier::ROWS_AT_ONCE) {
-        copier.copy(row, row < live_rows % BOX_ROWS ? first + row : Layout::source_rows);
-      }
-      Copier::hold(done);
-    }
-    if (elect_one()) done.arrive_expecting(Layout::loaded_bytes / BOXES * (BOXES - (cut_box < BOXES)));
+    const int last_cut = box_cut_at(at.live_end - at.first);
+    int first_cut = at.live_begin > 0 ? box_cut_at(at.live_begin - at.first) : BOXES;
+    if (first_cut == last_cut) first_cut = BOXES;
+    if (first_cut < BOXES) copy_by_rows(from, at, to, first_cut, done);
+    if (last_cut < BOXES) copy_by_rows(from, at, to, last_cut, done);
+    const int whole_boxes = BOXES - (first_cut < BOXES) - (last_cut < BOXES);
+    if (elect_one()) done.arrive_expecting(Layout::loaded_bytes / BOXES * whole_boxes);
     _Pragma("unroll 4") for (int box = 0; box < BOXES; ++box, to += BOX_ROWS * PANEL_ROW_BYTES) {
       at.first = __shfl_sync(ALL_LANES, row_, box);
-      if (box != cut_box && elect_one()) load_panels<Layout>(to, from.map, at, done);
+      if (box != first_cut && box != last_cut && elect_one()) load_panels<Layout>(to, from.map, at, done);
     }
   }
 
  private:
+  // The box that has rows on both sides of this one's start, or else BOXES.
+  static DEVICE int box_cut_at(u32 row) { return row < Layout::rows && row % BOX_ROWS ? row / BOX_ROWS : BOXES; }
+
+  DEVICE void copy_by_rows(Source from, BlockOrigin at, u32 to, int box, Barrier done) const {
+    const Copier copier(from, at, to + box * BOX_ROWS * PANEL_ROW_BYTES);
+    const int first = __shfl_sync(ALL_LANES, row_, box);
+    NO_UNROLL for (u32 row = Copier::own_row(); row < BOX_ROWS; row += Copier::ROWS_AT_ONCE) {
+      const u32 position = at.first + box * BOX_ROWS + row;
+      copier.copy(row, position >= u32(at.live_begin) && position < at.live_end ? first + row : Layout::source_rows);
+    }
+    Copier::hold(done);
+  }
+
   int row_;
 };
 
@@ -175,15 +186,15 @@ class GatheredCopy {
   u32 rows_[ROUNDS][1];
 };
 
-// Then nothing is read from `live_end` on, and those rows are zeros.
+// Then the other rows become zeros.
 template <class Layout>
-constexpr bool STOPS_AT_LIVE_END = Layout::Pages::present || Layout::box_rows < Layout::rows;
+constexpr bool READS_ONLY_LIVE_ROWS = Layout::Pages::present || Layout::box_rows < Layout::rows;
 
 template <class Layout>
 DEVICE auto prepare_copy(Source from, BlockOrigin at) {
   if constexpr (Layout::Pages::gathered) {
     return GatheredCopy<Layout>(from, at);
-  } else if constexpr (STOPS_AT_LIVE_END<Layout>) {
+  } else if constexpr (READS_ONLY_LIVE_ROWS<Layout>) {
     return BoxedCopy<Layout>(from, at);
   } else {
     return SingleBoxCopy<Layout>(from, at);

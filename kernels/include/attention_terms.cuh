@@ -1,26 +1,66 @@
-// How the two terms of each query, which attention_terms.cu has made, reach a sweep of the backward pass.
+// How the terms of each query reach the sweep for dK and dV, in which queries are the columns.
 #pragma once
+#include "query_terms.cuh"
 #include "ring.cuh"
-#include "softmax.cuh"
 #include "wgmma.cuh"
 
-// A query's softmax shift and its D. Queries that are not live get weights of exp(-inf).
+// Each consumer warp of the sweep for dQ leaves a flag that says whether it met a shift that cannot be folded. If none
+// did, the other sweep need not look for one in every block, which would cost it 4%.
 template <class Plan>
-DEVICE float2 query_terms(const float2* terms, int batch, int head, int query, int live_end) {
-  const float2* of_head = terms + (i64(batch) * Plan::heads + head) * Plan::queries;
-  const float2 loaded = __ldg(of_head + min(u32(query), u32(Plan::queries - 1)));
-  return u32(query) < u32(live_end) ? loaded : float2{-minus_infinity(), 0};
-}
+struct UnfoldedFlags {
+  u8* flags;
 
-enum Term { SHIFT, D, TERMS };
+  DEVICE void store(u32 warp, bool has_met) const {
+    if (lane_index() == 0) flags[blockIdx.x * 4 * Plan::consumers + warp] = has_met;
+  }
+  // With no sweep for dQ there are no flags, and nothing is known.
+  DEVICE bool may_be_set() const {
+    u32 any = Plan::flag_count == 0;
+    UNROLL for (int first = 0; first < Plan::flag_count; first += WARP_THREADS) {
+      any |= __ldg(flags + min(first + lane_index(), Plan::flag_count - 1));
+    }
+    return __any_sync(ALL_LANES, any);
+  }
+};
+
+// Where a block's terms lie. Queries that are not live get zeros: they are masked, or they and their cotangents are 0.
+struct BlockOfTerms {
+  const QueryTerms* of_head;
+  int first, live_end;
+
+  DEVICE bool is_live(u32 column) const { return first + column < u32(live_end); }
+  DEVICE const QueryTerms& at(u32 column) const { return of_head[min(first + column, u32(live_end - 1))]; }
+};
+
+// Both kinds of stage begin with what the threads subtract from the scores before anything else, which is mostly 0.
+enum Term { UNFOLDED, SHIFT, D, TERMS };
 
 // A block's terms, for threads to read and subtract.
 template <class Plan>
 struct TermValues {
   float values[TERMS][Plan::block_columns];
 
-  DEVICE void set(u32 column, float2 terms) { values[SHIFT][column] = terms.x, values[D][column] = terms.y; }
-  DEVICE void publish() {}
+  // Each lane holds the stage's barrier open until its copies have landed, so the producer does not wait for them.
+  template <class Ring>
+  static DEVICE void fill(const Ring& ring, BlockOfTerms block, ScoreScale<Plan>) {
+    ring.wait_empty();
+    u32 lane;  // Read anew, since the producer has no registers to keep what the compiler would hoist.
+    asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+    UNROLL for (int first = 0; first < Plan::block_columns; first += WARP_THREADS) {
+      const u32 column = first + lane;
+      const auto copy = [&](Term term, const float& from) {
+        asm volatile("{.reg .pred dead; setp.eq.b32 dead, %2, 0; cp.async.ca.shared.global [%0], [%1], 4, dead;}"
+                     :
+                     : "r"(ring.data() + u32(term * Plan::block_columns + column) * 4), "l"(&from),
+                       "r"(int(block.is_live(column)))
+                     : "memory");
+      };
+      const QueryTerms& own = block.at(column);
+      if (column < Plan::block_columns) copy(UNFOLDED, own.unfolded_shift), copy(SHIFT, own.log2_shift), copy(D, own.d);
+    }
+    __syncwarp();
+    ring.full().hold_for_own_copies();
+  }
 };
 
 // The same as operands, for the tensor cores to subtract: one more slice of depth, whose A is all ones and whose B has
@@ -28,24 +68,45 @@ struct TermValues {
 template <class Plan>
 struct TermOperands {
   static constexpr u32 TWO_ONES = 0x3f803f80;
-  uint4 pieces[TERMS][Plan::block_columns];
+  float unfolded[Plan::block_columns];
+  uint4 pieces[2][Plan::block_columns];  // Of SHIFT and D.
   u32 ones[WARP_THREADS];
 
-  // Halved, since an `unswizzled` row is read twice.
-  DEVICE void set(u32 column, float2 terms) {
-    pieces[SHIFT][column] = in_pieces(terms.x * (-0.5f / Exponent<Plan>::SHIFT_PER_SCORE));
-    pieces[D][column] = in_pieces(terms.y * -0.5f);
-  }
-  DEVICE void publish() {
-    ones[lane_index()] = TWO_ONES;
+  template <class Ring>
+  static DEVICE void fill(const Ring& ring, BlockOfTerms block, ScoreScale<Plan> scale) {
+    constexpr int ROUNDS = (Plan::block_columns + WARP_THREADS - 1) / WARP_THREADS;
+    QueryTerms loaded[ROUNDS];
+    UNROLL for (int round = 0; round < ROUNDS; ++round) {
+      const u32 column = round * WARP_THREADS + lane_index();
+      const QueryTerms& own = block.at(column);
+      const float2 first_two = __ldg(reinterpret_cast<const float2*>(&own));  // One load would take a fourth register.
+      const QueryTerms terms = {first_two.x, first_two.y, __ldg(&own.unfolded_shift)};
+      loaded[round] = block.is_live(column) ? terms : QueryTerms{0, 0, 0};
+    }
+    ring.wait_empty();
+    TermOperands& stage = shared_object<TermOperands>(ring.data());
+    UNROLL for (int round = 0; round < ROUNDS; ++round) {
+      const u32 column = round * WARP_THREADS + lane_index();
+      if (column < Plan::block_columns) stage.set(column, loaded[round], scale);
+    }
+    stage.ones[lane_index()] = TWO_ONES;
     tma::fence_shared_accesses();
+  }
+
+  // Halved, since an `unswizzled` row is read twice. The tensor cores subtract first, so they take the larger shift.
+  DEVICE void set(u32 column, QueryTerms terms, ScoreScale<Plan> scale) {
+    const float shift = terms.log2_shift * (scale.inverse_unit() * (1 / LOG2_E));
+    const bool is_folded = terms.unfolded_shift == 0;
+    unfolded[column] = is_folded ? 0 : shift;
+    pieces[0][column] = in_pieces((is_folded ? shift : terms.unfolded_shift) * -0.5f);
+    pieces[1][column] = in_pieces(terms.d * -0.5f);
   }
 
   // Joins the group of products that is making `sums`. bfloat16 has float32's range, whatever their type is.
   static DEVICE void subtract(Fragment<Plan::block_columns>& sums, u32 stage, Term term) {
     wgmma::Instruction<bfloat16, Plan::block_columns>::template issue<0, 0>(
-        sums.values, Descriptor::unswizzled(stage, sizeof(pieces), 0),
-        Descriptor::unswizzled(stage, term * sizeof(pieces[0]), sizeof(uint4)), true);
+        sums.values, Descriptor::unswizzled(stage, sizeof(unfolded) + sizeof(pieces), 0),
+        Descriptor::unswizzled(stage, sizeof(unfolded) + (term - SHIFT) * sizeof(pieces[0]), sizeof(uint4)), true);
   }
 
  private:
@@ -58,7 +119,7 @@ struct TermOperands {
   }
 };
 
-// Where queries are the columns, the producer warp passes their terms through a ring.
+// The producer warp passes the terms through a ring.
 template <class Plan>
 class ColumnTermsRing : public Ring<typename Plan::ColumnTerms> {
   using Stage = Either<Plan::terms_in_products, TermOperands<Plan>, TermValues<Plan>>;
@@ -66,19 +127,8 @@ class ColumnTermsRing : public Ring<typename Plan::ColumnTerms> {
   static_assert(sizeof(Stage) == Plan::ColumnTerms::stage_bytes);
 
  public:
-  DEVICE void load(const float2* terms, int batch, int head, int first, int live_end) {
-    constexpr int ROUNDS = (Plan::block_columns + WARP_THREADS - 1) / WARP_THREADS;
-    float2 loaded[ROUNDS];
-    UNROLL for (int round = 0; round < ROUNDS; ++round) {
-      loaded[round] = query_terms<Plan>(terms, batch, head, first + round * WARP_THREADS + lane_index(), live_end);
-    }
-    this->wait_empty();
-    Stage& stage = shared_object<Stage>(this->data());
-    UNROLL for (int round = 0; round < ROUNDS; ++round) {
-      const u32 column = round * WARP_THREADS + lane_index();
-      if (column < Plan::block_columns) stage.set(column, loaded[round]);
-    }
-    stage.publish();
+  DEVICE void load(BlockOfTerms block, ScoreScale<Plan> scale) {
+    Stage::fill(*this, block, scale);
     __syncwarp();
     this->full().arrive_if(lane_index() == 0);
     this->advance();
@@ -88,6 +138,12 @@ class ColumnTermsRing : public Ring<typename Plan::ColumnTerms> {
   DEVICE float2 pair(Term term, int pair) const {
     const auto& own = shared_object<TermValues<Plan>>(this->data() + Block::first_column() * sizeof(float));
     return reinterpret_cast<const float2&>(own.values[term][8 * pair]);
+  }
+
+  // Whether any query of the block has a shift that could not be folded. Each lane looks at four.
+  DEVICE bool has_unfolded() const {
+    const uint4 x = shared_object<uint4>(this->data() + min(lane_index(), Plan::block_columns / 4 - 1) * sizeof(uint4));
+    return __any_sync(ALL_LANES, x.x | x.y | x.z | x.w);
   }
 
   DEVICE void subtract(Block& sums, Term term) const {

@@ -16,16 +16,17 @@ struct ScoreArrays {
   const int *query_segments, *key_segments;
   const float* alibi_slopes;
   const uint2* dropout_seeds;
+  const float* scales;
 };
 
 // How every attention kernel's parameters end.
 #define SCORE_PARAMETERS                                                                                             \
   const __grid_constant__ TensorMap bias, const int *query_starts, const int *query_lengths, const int *key_lengths, \
       const int *query_offsets, const u8 *summary, const u16 *mask_bits, const int *query_segments,                  \
-      const int *key_segments, const float *alibi_slopes, const uint2 *dropout_seeds
+      const int *key_segments, const float *alibi_slopes, const uint2 *dropout_seeds, const float *scales
 #define SCORE_ARRAYS                                                               \
   {bias,      query_starts,   query_lengths, key_lengths,  query_offsets, summary, \
-   mask_bits, query_segments, key_segments,  alibi_slopes, dropout_seeds}
+   mask_bits, query_segments, key_segments,  alibi_slopes, dropout_seeds, scales}
 
 // The index of a sequence and head in an array that may be broadcast along either.
 template <class Layout>
@@ -37,6 +38,14 @@ template <class Layout>
 DEVICE int sequence_value(const int* values, u32 batch) {
   if constexpr (!Layout::present) return Layout::fixed;
   return __ldg(values + broadcast_index(batch, typename Layout::batch{}));
+}
+
+// Keys before this one are behind the window of every query of the sequence, and may hold anything.
+template <class Plan>
+DEVICE int first_live_key(const ScoreArrays& arrays, u32 batch) {
+  if constexpr (!Plan::DeadKeys::present) return 0;
+  const i64 offset = sequence_value<typename Plan::QueryOffsets>(arrays.query_offsets, batch);
+  return int(min(max(offset - Plan::DeadKeys::window, i64(0)), i64(Plan::keys)));
 }
 
 struct Rows {

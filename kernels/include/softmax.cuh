@@ -1,21 +1,11 @@
 // The running softmax of a thread's two rows, over blocks of scores.
+//
+// The backward pass needs D = dO . O to cancel against sum(P * dP), often to many more bits than O has. So a plan
+// `for_gradients` also stores the output's remainder: what O lacks of the values' mean under the rounded weights. That
+// mean divides by the sum of the rounded weights, or a dominant weight's rounding error would pass whole into D.
 #pragma once
-#include "fragment.cuh"
-
-// Works in base 2, so the scores' unit, log2(e) and the shift fold into one multiply-add before each exponential.
-// A bias or ALiBi can make scores so large that rounding the folded shift would swamp their differences. The plan then
-// asks for `exact_shift`, which is subtracted from them first.
-template <class Plan>
-struct Exponent {
-  static constexpr float FACTOR = Plan::score_unit * LOG2_E;
-  static constexpr float SHIFT_PER_SCORE = Plan::exact_shift ? 1 : FACTOR;
-  static constexpr float LOG2_PER_SHIFT = Plan::exact_shift ? FACTOR : 1;
-  static constexpr float LOG_PER_SHIFT = Plan::exact_shift ? Plan::score_unit : 1 / LOG2_E;
-
-  static DEVICE float weight(float score, float shift) {
-    return fast_exp2((score * SHIFT_PER_SCORE - shift) * LOG2_PER_SHIFT);
-  }
-};
+#include "long_sum.cuh"
+#include "score_scale.cuh"
 
 // What becomes of one of a thread's two rows. Padding may hold NaN, so zeros are selected rather than multiplied in.
 struct RowScale {
@@ -23,69 +13,94 @@ struct RowScale {
   bool is_zero;
 };
 
+// A row's weights are exp(score - shift). The shift is one of its scores, and is not far below the largest.
+struct alignas(16) SoftmaxRow {
+  float shift = minus_infinity(), sum = 0, rounded_sum = 0;
+
+  DEVICE bool saw_no_key() const { return shift == minus_infinity() && sum == 0; }
+
+  // What brings this row's sums under a shift that is at least its own.
+  template <class Scale>
+  DEVICE float factor_to(float larger, Scale scale) const {
+    return shift == minus_infinity() ? 0 : fast_exp2(scale.to_log2(shift - larger));
+  }
+  DEVICE void move_to(float larger, float factor) { shift = larger, sum *= factor, rounded_sum *= factor; }
+  DEVICE void add(SoftmaxRow part, float factor) {
+    sum = fmaf(factor, part.sum, sum), rounded_sum = fmaf(factor, part.rounded_sum, rounded_sum);
+  }
+};
+
+// What turns a row's weighted sums into its results. `sink` is one more score, or -inf.
+template <class Plan>
+struct Normaliser {
+  RowScale scale;
+  float share;  // What the values' mean is multiplied by, for a sink and for dropout.
+  float rounded_sum;
+  float residual;
+  float2 stats;  // A shift and the log of the sum under it. As one float, a huge shift would swallow the log.
+
+  Normaliser() = default;
+  DEVICE Normaliser(SoftmaxRow row, bool is_unseeing, float sink, ScoreScale<Plan> score_scale)
+      : share(Plan::Dropout::gain), rounded_sum(row.rounded_sum) {
+    stats = {row.shift, fast_log(row.sum)};
+    residual = row.shift * score_scale.unit() + stats.y;
+    if constexpr (Plan::Sinks::present) {
+      const float lead = sink - residual, lesser = __expf(-fabsf(lead)), growth = fast_log(1 + lesser);
+      share *= (lead > 0 ? lesser : 1) * fast_reciprocal(1 + lesser);
+      residual = (lead > 0 ? sink : residual) + growth;
+      stats = lead > 0 ? float2{0, residual} : float2{stats.x, stats.y + growth};
+    }
+    scale = {share * fast_reciprocal(row.sum), is_unseeing};
+    if (is_unseeing) residual = sink, stats = {0, sink};
+  }
+
+  // Of two neighbouring sums, and the word of the output that they were rounded to.
+  DEVICE float2 remainder(float2 sums, u32 rounded) const {
+    const float2 output = unpack<typename Plan::Element>(rounded);
+    const float exact_factor = share * fast_reciprocal(rounded_sum);
+    return {fmaf(sums.x, exact_factor, -output.x), fmaf(sums.y, exact_factor, -output.y)};
+  }
+};
+
 template <class Plan>
 class OnlineSoftmax {
+  using Element = typename Plan::Element;
   using Scores = Fragment<Plan::block_columns>;
-  using Exp = Exponent<Plan>;
+  using Weights = Packed<Element, Plan::block_columns>;
+  using Scale = ScoreScale<Plan>;
 
-  // A row's shift follows its maximum only when that has grown by more than this. Weights then stay under 2^8, which
-  // float16 holds, and most blocks leave the output unscaled.
-  static constexpr float SLACK = 8 / Exp::LOG2_PER_SHIFT;
+  // A row's shift follows its maximum only when that has grown by more than this, in base 2. Weights then stay under
+  // 2^8, which float16 holds, and most blocks leave the output unscaled.
+  static constexpr float SLACK = 8;
   // Without the maximum, a thread's sum of one block's weights is what is bounded. bfloat16 would hold more, but a
   // weight that dwarfs the rest of its row must become exactly 1, or its rounding error passes whole into the output.
   static constexpr float MOST_WEIGHT = 0x1p15f;
-  using Weights = Packed<typename Plan::Element, Plan::block_columns>;
 
  public:
-  struct alignas(8) Row {
-    float shift, sum;
-
-    DEVICE bool saw_no_key() const { return shift == minus_infinity() && sum == 0; }
-
-    // What brings this row's sums under a shift that is at least its own.
-    DEVICE float factor_to(float larger) const {
-      return shift == minus_infinity() ? 0 : fast_exp2((shift - larger) * Exp::LOG2_PER_SHIFT);
-    }
-  };
-
-  // What turns a row's weighted sum into its output, and the log of its denominator.
-  struct Normaliser {
-    float factor, residual;
-
-    DEVICE explicit Normaliser(Row row)
-        : factor(fast_reciprocal(row.sum)), residual(row.shift * Exp::LOG_PER_SHIFT + __logf(row.sum)) {}
-
-    // The denominator also holds exp(sink).
-    DEVICE void add_sink(float sink) {
-      const float lead = sink - residual, lesser = __expf(-fabsf(lead));
-      factor *= (lead > 0 ? lesser : 1) * fast_reciprocal(1 + lesser);
-      residual = (lead > 0 ? sink : residual) + __logf(1 + lesser);
-    }
-  };
-
-  // Starts rows that have seen no key.
-  DEVICE void reset() { rows_[0] = rows_[1] = {minus_infinity(), 0}; }
-
   // Turns scores into unnormalised weights, in place. FIRST starts new rows.
   template <bool FIRST>
-  DEVICE void update(Scores& scores) {
+  DEVICE void update(Scores& scores, Scale scale) {
     moved_ = false;
     UNROLL for (int half = 0; half < 2; ++half) {
-      Row& row = rows_[half];
-      const float top = row_maximum(scores, half) * Exp::SHIFT_PER_SCORE;
+      SoftmaxRow& row = rows_[half];
+      const float top = row_maximum(scores, half);
       if constexpr (FIRST) {
-        row = {top, 0};
+        row = {top};
       } else {
-        const bool moves = top - row.shift > SLACK;
-        correction_[half] = moves ? fast_exp2((row.shift - top) * Exp::LOG2_PER_SHIFT) : 1;
-        row = {moves ? top : row.shift, row.sum * correction_[half]};
+        const float growth = scale.to_log2(top - row.shift);
+        const bool moves = growth > SLACK;
+        correction_[half] = moves ? fast_exp2(-growth) : 1;
+        row.move_to(moves ? top : row.shift, correction_[half]);
         moved_ |= moves;
       }
     }
+    float log2_shifts[2];
+    prepare_shifts(scores, log2_shifts, scale);
     UNROLL for (int half = 0; half < 2; ++half) {
-      Row& row = rows_[half];
-      const float shift = row.shift == minus_infinity() ? 0 : row.shift;  // Masked scores must give 0, not NaN.
-      scores.for_each(half, [&](float& x, int) { row.sum += x = Exp::weight(x, shift); });
+      float sum =
+          -0.f;  // Apart from the row's, which would lose small weights one by one. Adding -0 compiles to nothing.
+      scores.for_each(half, [&](float& x, int) { sum += x = scale.weight(x, log2_shifts[half]); });
+      rows_[half].sum += sum;
     }
   }
 
@@ -99,36 +114,80 @@ class OnlineSoftmax {
   // `update`, `rescale` and the rounding in one, on the bet that the shifts will do as they are. That saves looking for
   // the maxima. A row that loses shows it in its sum, and the block is then weighed again.
   template <int COLUMNS>
-  DEVICE void speculate(Scores& scores, Weights& weights, Fragment<COLUMNS>& output) {
+  DEVICE void speculate(Scores& scores, Weights& weights, Fragment<COLUMNS>& output, Scale scale) {
+    // In a row with no shift that can be folded, a masked score weighs nothing and any other overflows, so it loses.
+    constexpr float LOWEST = -0x1.fffffep127f;
+    float log2_shifts[2];
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const float shift = rows_[half].shift;
+      log2_shifts[half] = scale.folds(shift) ? fmaxf(scale.to_log2(shift), LOWEST) : LOWEST;
+    }
     float sums[2];
-    weigh(scores, weights, sums);
-    const auto has_lost = [&](int half) {
-      return sums[half] > (rows_[half].shift == minus_infinity() ? 0 : MOST_WEIGHT);
-    };
+    weigh(scores, weights, log2_shifts, scale, sums);
+    const auto has_lost = [&](int half) { return sums[half] > MOST_WEIGHT; };
     if (__any_sync(ALL_LANES, has_lost(0) || has_lost(1))) {
       UNROLL for (int half = 0; half < 2; ++half) {
-        Row& row = rows_[half];
+        SoftmaxRow& row = rows_[half];
         const bool moves = any_in_row(has_lost(half));  // The others must keep the bits that they would have alone.
-        const float top = row_maximum(scores, half) * Exp::SHIFT_PER_SCORE, correction = moves ? row.factor_to(top) : 1;
-        row = {moves ? top : row.shift, row.sum * correction};
+        const float top = fmaxf(row_maximum(scores, half), row.shift);
+        const float correction = moves ? row.factor_to(top, scale) : 1;
+        row.move_to(moves ? top : row.shift, correction);
         output.for_each(half, [&](float& x, int) { x *= correction; });
       }
-      weigh(scores, weights, sums);
+      prepare_shifts(scores, log2_shifts, scale);
+      weigh(scores, weights, log2_shifts, scale, sums);
     }
     UNROLL for (int half = 0; half < 2; ++half) rows_[half].sum += sums[half];
   }
 
-  // Each of a row's four threads sums its own columns until the end.
-  DEVICE Row total(int half) const { return {rows_[half].shift, sum_over_row(rows_[half].sum)}; }
+  // The same for one value of each row.
+  DEVICE float2 rescaled(float2 x) const { return {x.x * correction_[0], x.y * correction_[1]}; }
+
+  // Takes each row's sum of a block's rounded weights, before dropout and under the present shifts.
+  DEVICE void add_rounded(float2 sums) { rows_[0].rounded_sum += sums.x, rows_[1].rounded_sum += sums.y; }
+  DEVICE void add_rounded(Scores& weights) {
+    if constexpr (Plan::for_gradients) {
+      float sums[2] = {-0.f, -0.f};
+      UNROLL for (int pair = 0; pair < Scores::PAIRS; ++pair) {
+        UNROLL for (int half = 0; half < 2; ++half) {
+          const float2 x = unpack<Element>(pack<Element>(weights.at(half, pair, 0), weights.at(half, pair, 1)));
+          sums[half] = sums[half] + x.x + x.y;
+        }
+      }
+      add_rounded(float2{sum_over_row(sums[0]), sum_over_row(sums[1])});
+    }
+  }
+
+  DEVICE float2 shifts() const { return {rows_[0].shift, rows_[1].shift}; }
+
+  // Each of a row's four threads keeps a `sum` of its own columns until the end.
+  DEVICE SoftmaxRow total(int half) const {
+    const SoftmaxRow row = rows_[half];
+    return {row.shift, sum_over_row(row.sum), row.rounded_sum};
+  }
 
  private:
-  // In a row that has no shift yet, a masked score weighs nothing and any other overflows.
-  DEVICE void weigh(Scores& scores, Weights& weights, float (&sums)[2]) const {
-    constexpr float LOWEST = -0x1.fffffep127f;
+  // Gives the shifts that `ScoreScale::weight` takes. Those that cannot be folded are subtracted from the scores
+  // instead.
+  DEVICE void prepare_shifts(Scores& scores, float (&log2_shifts)[2], Scale scale) const {
+    float unfolded[2];
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const float shift = rows_[half].shift == minus_infinity() ? 0 : rows_[half].shift;  // Masked scores must give 0.
+      const bool folds = scale.folds(shift);
+      log2_shifts[half] = folds ? scale.to_log2(shift) : 0;
+      unfolded[half] = folds ? 0 : shift;
+    }
+    if (!Plan::folds_shift || (Scale::CHECKS_SHIFTS && __any_sync(ALL_LANES, unfolded[0] != 0 || unfolded[1] != 0))) {
+      UNROLL for (int half = 0; half < 2; ++half) scores.for_each(half, [&](float& x, int) { x -= unfolded[half]; });
+    }
+  }
+
+  static DEVICE void weigh(Scores& scores, Weights& weights, const float (&log2_shifts)[2], Scale scale,
+                           float (&sums)[2]) {
     UNROLL for (int pair = 0; pair < Scores::PAIRS; ++pair) {
       UNROLL for (int half = 0; half < 2; ++half) {
-        const float shift = fmaxf(rows_[half].shift, LOWEST);
-        const float2 score = scores.pair_at(half, pair), x = {Exp::weight(score.x, shift), Exp::weight(score.y, shift)};
+        const float2 score = scores.pair_at(half, pair);
+        const float2 x = {scale.weight(score.x, log2_shifts[half]), scale.weight(score.y, log2_shifts[half])};
         sums[half] = pair == 0 ? x.x + x.y : sums[half] + x.x + x.y;
         weights.set(half, pair, x);
       }
@@ -146,7 +205,35 @@ class OnlineSoftmax {
     return fmaxf(top, __shfl_xor_sync(ALL_LANES, top, 2));
   }
 
-  Row rows_[2] = {};
+  SoftmaxRow rows_[2];
   float correction_[2];
   bool moved_;
+};
+
+// A long sum of weighted values, whose shifts may move between its parts.
+template <class Plan>
+class LongWeightedSum : public LongSum<Plan> {
+ public:
+  using LongSum<Plan>::LongSum;
+
+  template <int COLUMNS>
+  DEVICE void move_out(Fragment<COLUMNS>& sums, float2 shifts, ScoreScale<Plan> scale) {
+    if (this->turns() > 1 && __any_sync(ALL_LANES, shifts.x != stored_.x || shifts.y != stored_.y)) {
+      this->rescale(factors_to(shifts, scale));
+    }
+    stored_ = shifts;
+    LongSum<Plan>::move_out(sums);
+  }
+
+  template <int COLUMNS>
+  DEVICE void add_to(Fragment<COLUMNS>& sums, float2 shifts, ScoreScale<Plan> scale) const {
+    LongSum<Plan>::add_to(sums, 0, factors_to(shifts, scale));
+  }
+
+ private:
+  DEVICE float2 factors_to(float2 shifts, ScoreScale<Plan> scale) const {
+    return {SoftmaxRow{stored_.x}.factor_to(shifts.x, scale), SoftmaxRow{stored_.y}.factor_to(shifts.y, scale)};
+  }
+
+  float2 stored_;  // The shifts that the stored sums are under.
 };

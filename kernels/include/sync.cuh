@@ -29,6 +29,10 @@ struct Barrier {
         : "r"(address), "r"(cta), "r"(int(condition))
         : "memory");
   }
+  // Keeps the phase open until this thread's `cp.async` copies have landed. It is not one of the counted arrivals.
+  DEVICE void hold_for_own_copies() const {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address) : "memory");
+  }
   DEVICE bool has_passed(u32 parity) const {
     u32 passed;
     asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"

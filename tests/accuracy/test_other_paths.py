@@ -10,12 +10,10 @@ import jaxkern
 from bench import errors, hard_inputs
 from bench.hard_inputs import Shape
 from jaxkern.ops import attention_reference
-from jaxkern.plan.problem import MOST_HELD_SCORES
+from jaxkern.ops.attention_reference import MOST_HELD_SCORES
 from tests import oracle
 from tests.accuracy.checks import assert_accurate, assert_within_bound, check
 from tests.checks import jitted
-
-pytestmark = pytest.mark.every_triton_case
 
 UNBIASED = {
     "dominant first key": hard_inputs.dominant_first_key,

@@ -139,12 +139,13 @@ def test_large_float32_heads_go_to_xla_where_that_is_faster_unless_a_kernel_is_a
     passes = (problem, backward(problem))
     assert tuple(decide(each).implementation for each in passes) == expected
     assert {decide(each, strict=True).implementation for each in passes} == {"triton"}
-    assert decide(passes[1].forward).implementation == expected[1], "XLA could not reuse the forward pass's scores"
+    assert decide(replace(problem, for_gradients=True)).implementation == expected[0], "the output must keep its bits"
 
 
-def test_a_forward_pass_whose_scores_would_crowd_the_memory_stays_in_triton():
+def test_a_share_of_the_keys_has_its_gradients_where_it_had_its_forward_pass():
     problem = backward(attention(8192, 8192, 256, batch=1, dtype="float32"))
-    assert [decide(each).implementation for each in (problem.forward, problem)] == ["triton", "xla"]
+    passes = problem.forward, problem, replace(problem, has_all_keys=False)
+    assert [decide(each).implementation for each in passes] == ["triton", "xla", "triton"]
 
 
 def test_a_few_tiles_of_keys_are_split_the_sooner_the_more_heads_they_pass_over():

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -49,8 +50,10 @@ class Forward(Case):
     rows: int
     columns: int
 
-    def plan(self):
-        return plan_forward(Tiling(self.problem, self.problem.batch, self.rows, self.columns), TARGET)
+    def plan(self, **fields):
+        return plan_forward(
+            Tiling(replace(self.problem, **fields), self.problem.batch, self.rows, self.columns), TARGET
+        )
 
 
 @dataclass
@@ -154,11 +157,27 @@ def test_a_forced_forward_plan_matches_the_oracle(case):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("case", list(FORWARD.values())[3::2], ids=list(FORWARD)[3::2])
+def test_a_forced_forward_plan_saves_for_the_gradients_and_keeps_its_bits(case):
+    """Under equal values the mean is exact, whatever the weights and however they are rounded."""
+    query, key, value, *others = case.operands()
+    value = np.where(np.isnan(value), value, value[:, :1])
+    output, residual, remainder, stats = run(case.plan(for_gradients=True), query, key, value, *others)
+    for saving, plain in zip((output, residual), run(case.plan(), query, key, value, *others), strict=True):
+        oracle.assert_same_bits(saving, plain)
+    exact = oracle.Attention(query, key, value, **case.options())
+    np.testing.assert_allclose(oracle.widen(output) + oracle.widen(remainder), exact.output(), rtol=2**-15, atol=1e-7)
+    np.testing.assert_allclose(stats[..., 0] * case.problem.scale + stats[..., 1], residual, rtol=1e-6, atol=1e-5)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("case", BACKWARD.values(), ids=BACKWARD)
 def test_a_forced_backward_plan_matches_the_oracle(case):
     operands = case.operands()
     exact = oracle.Attention(*operands[:3], **case.options())
-    saved = exact.output().astype(operands[0].dtype), exact.residual().astype(np.float32)
+    output, residual = exact.output().astype(operands[0].dtype), exact.residual().astype(np.float32)
+    remainder = (exact.output() - oracle.widen(output)).astype(jnp.bfloat16)
+    saved = output, remainder, np.stack([np.full_like(residual, 5), residual - 5 * case.problem.scale], axis=-1)
     cotangents = filled(case.problem.out, 4), filled(case.problem.residual, 5) if case.d_residual else None
     gradients = run(case.plan(), *operands, *saved, *cotangents)
     oracle.assert_attention_gradients_close(gradients, *operands[:3], *cotangents, **case.options())

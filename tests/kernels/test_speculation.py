@@ -18,6 +18,8 @@ PROFILES = {
     "a first key that dwarfs the rest": np.where(np.arange(KEYS) == 0, 19, 0),
     "one leap past float32's range": np.where(np.arange(KEYS) == 777, 120, 0),
     "all far below zero": np.full(KEYS, -200),
+    "across the largest shift that is folded": np.linspace(2700, 3000, KEYS),
+    "one leap to a shift that is not": np.where(np.arange(KEYS) == 777, 60_000, 0),
 }
 
 

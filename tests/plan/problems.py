@@ -114,7 +114,7 @@ def attention(
 
 
 def backward(forward, *, d_residual=False, wanted=(True, True, True)):
-    saved = replace(forward, return_residual=True), forward.out, forward.residual
+    saved = replace(forward, return_residual=False), forward.out, forward.remainder, forward.stats
     return AttentionBackwardProblem(*saved, forward.out, forward.residual if d_residual else None, wanted)
 
 

@@ -69,6 +69,7 @@ def attention_problems(draw, longest=20_000):
         is_causal=is_causal,
         q_offset=draw(st.integers(-queries, keys)) if is_causal else 0,
         return_residual=draw(st.booleans()),
+        for_gradients=draw(st.booleans()),
     )
 
 

@@ -23,7 +23,7 @@ def operands(problem):
         arrays = (problem.a, problem.b, problem.bias, problem.residual)
     else:
         forward = getattr(problem, "forward", problem)
-        saved = () if forward is problem else (problem.output, problem.residual, problem.d_output, problem.d_residual)
+        saved = () if forward is problem else problem.own_operands.values()
         arrays = (forward.query, forward.key, forward.value, *forward.sequence_arrays, *saved)
     return [each for each in arrays if each]
 
@@ -130,7 +130,7 @@ def test_any_gemm_gets_a_sound_plan_whose_tiles_cover_the_product(problem, targe
 @given(attention_problems(), targets)
 def test_any_attention_gets_a_sound_plan_whose_tiles_cover_the_queries(problem, target):
     plan = sound_plan(problem, target)
-    assert plan.results == (problem.out, problem.residual)[: 1 + problem.return_residual]
+    assert plan.results == tuple(problem.results.values())
     assert not plan.paddings
     if "short" in plan.launches[0].kernel.name:  # test_short_plans.py checks its tiles.
         assert sum(each.bytes for each in plan.scratch) <= MOST_PARTS_BYTES_PER_SM * target.sm_count
@@ -146,7 +146,7 @@ def test_any_backward_pass_gets_a_sound_plan_whose_scratch_is_linear_in_the_quer
     plan, forward = sound_plan(problem, target), problem.forward
     assert plan.results == tuple(itertools.compress(problem.gradients, problem.wanted))
     terms, *others = plan.scratch
-    assert terms.bytes == 2 * forward.residual.bytes
+    assert terms.bytes == 4 * forward.residual.bytes
     assert all(each.bytes <= MOST_PARTS_BYTES_PER_SM * target.sm_count for each in others)
 
     swept = 0

@@ -63,7 +63,7 @@ def result_arrays(problem):
     if isinstance(problem, QuantizeProblem):
         return list(problem.results.values())
     if isinstance(problem, AttentionProblem):
-        return [problem.out, problem.residual][: 1 + problem.return_residual]
+        return list(problem.results.values())
     return [*itertools.compress(problem.gradients, problem.wanted), *filter(None, [problem.d_bias, problem.d_slopes])]
 
 
@@ -124,7 +124,7 @@ def _exact(problem, sequence):
     return oracle.Attention(
         *(sequence[name] for name in ("query", "key", "value")),
         **{name: sequence.get(name) for name in ("bias", "mask", "sinks", "alibi_slopes")},
-        scale=problem.scale,
+        scale=sequence.get("scales", problem.scale),
         is_causal=problem.is_causal,
         query_seq_lengths=sequence.get("query_lengths"),
         key_value_seq_lengths=sequence.get("key_lengths"),
@@ -141,14 +141,28 @@ def _stacked(batch, per_sequence):
     return [np.stack(each).reshape(*batch, *each[0].shape) for each in zip(*per_sequence, strict=True)]
 
 
+def _unit(problem, exact):
+    return 1 if problem.bias else problem.softcap or exact.scale
+
+
 def _attention(problem, buffers):
-    exact = (_exact(problem, sequence) for sequence in _by_sequence(problem.batch, buffers, problem.operands))
-    return _stacked(problem.batch, [(x.output(), x.residual()) for x in exact])[: 1 + problem.return_residual]
+    def results(exact):
+        """The shift is arbitrary, so that only the right use of it can pass."""
+        output, residual, shift = exact.output(), exact.residual(), 3.0
+        stats = np.stack([np.full_like(residual, shift), residual - shift * _unit(problem, exact)], axis=-1)
+        remainder = output - oracle.widen(output.astype(jnp.dtype(problem.out.dtype)))
+        found = {"out": output, "residual": residual, "remainder": remainder, "stats": stats}
+        return [found[name] for name in problem.results]
+
+    sequences = _by_sequence(problem.batch, buffers, problem.operands)
+    return _stacked(problem.batch, [results(_exact(problem, sequence)) for sequence in sequences])
 
 
 def _gradients(problem, sequence):
-    exact, residual = _exact(problem.forward, sequence), sequence["residual"]
-    np.testing.assert_allclose(oracle.widen(sequence["output"]), exact.output(), rtol=1e-2, atol=1e-4)
+    exact, (shift, log_sum) = _exact(problem.forward, sequence), np.moveaxis(sequence["stats"], -1, 0)
+    output = oracle.widen(sequence["output"]) + oracle.widen(sequence["remainder"])
+    residual = shift * _unit(problem.forward, exact) + log_sum
+    np.testing.assert_allclose(output, exact.output(), rtol=1e-4, atol=1e-4)
     np.testing.assert_allclose(residual, exact.residual(), rtol=1e-4, atol=1e-4)
     sees_key = residual != -np.inf
     d_results = (
@@ -161,8 +175,7 @@ def _gradients(problem, sequence):
 
 
 def _attention_backward(problem, buffers):
-    saved = {name: getattr(problem, name) for name in ("output", "residual", "d_output", "d_residual")}
-    sequences = _by_sequence(problem.batch, buffers, problem.forward.operands | saved)
+    sequences = _by_sequence(problem.batch, buffers, problem.forward.operands | problem.own_operands)
     gradients = _stacked(problem.batch, [_gradients(problem, sequence) for sequence in sequences])
     return [
         x.sum(tuple(axis for axis, size in enumerate(result.shape) if size == 1), keepdims=True)

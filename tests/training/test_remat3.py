@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType
+from jax.sharding import AbstractMesh, AxisType
+from jax.sharding import PartitionSpec as P
 
 import jaxkern
-from tests.checks import int32
+from tests.checks import int32, spec
 from tests.sharding import meshes
 from tests.training.namespaces import arrays, count, loss
 from tests.training.test_composition import ONE_PASS, WEIGHT, WEIGHTS, WITH_RECOMPUTATION, X, block, value_and_gradients
@@ -66,7 +67,7 @@ def test_on_a_mesh(axis_type):
 
     expected = step(lambda f: f)(X, WEIGHT)[1]
     with jax.set_mesh(mesh := meshes.make_mesh(axis_type, shape=(2, 1))):
-        operands = meshes.place(mesh, (X, WEIGHT), (jax.P("x"), jax.P()))
+        operands = meshes.place(mesh, (X, WEIGHT), (P("x"), P()))
         assert explained(step(saving), *operands) == ONE_PASS
         for actual, exact in zip(step(saving)(*operands)[1], expected, strict=True):
             np.testing.assert_allclose(actual, exact, rtol=0, atol=3e-5 * np.abs(exact).max())
@@ -85,10 +86,11 @@ LAYERS = {
     "frozen fp8": lambda x, w: jaxkern.gemm(x, FROZEN, bias=w[0]),
     "attention": lambda x, w: jaxkern.attention(heads(x), heads(w), heads(w), w, sinks=w[0, :2]),
 }
+MARKS = {"frozen fp8": with_constants, "attention": pytest.mark.smoke}
 
 
 @pytest.mark.parametrize("argnums", [(0, 1), (0,)], ids=["all", "frozen weights"])
-@pytest.mark.parametrize("name", [pytest.param(x, marks=[with_constants] * (x == "frozen fp8")) for x in LAYERS])
+@pytest.mark.parametrize("name", [pytest.param(x, marks=MARKS.get(x, ())) for x in LAYERS])
 def test_saving_takes_the_calls_and_gives_the_gradients_of_no_checkpoint(name, argnums):
     def step(wrap):
         return jax.jit(jax.value_and_grad(lambda *xs: wrap(lambda x, w: loss(LAYERS[name](x, w)))(*xs), argnums))
@@ -121,3 +123,14 @@ def test_a_call_with_no_derivative_is_refused_only_if_it_needs_one():
     product = saving(lambda scales: jaxkern.gemm(x, jaxkern.Scaled(weights.values, scales, weights.block)).sum())
     with pytest.raises(TypeError, match="no derivative with respect to an fp8"):
         jax.grad(product)(weights.scales)
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="jax 0.10 saves names only for its own policies")
+def test_a_ring_runs_its_forward_pass_once():
+    def step(wrap):
+        attend = wrap(lambda x: jnp.sin(jaxkern.ring_attention(x, x, x, axis_name="ring")))
+        mesh = AbstractMesh((4,), ("ring",), (AxisType.Auto,))
+        sharded = jax.shard_map(attend, mesh=mesh, in_specs=P(None, "ring"), out_specs=P(None, "ring"))
+        return jax.value_and_grad(lambda x: sharded(x).sum())
+
+    assert explained(step(saving), spec(1, 64, 2, 8)) == explained(step(lambda f: f), spec(1, 64, 2, 8))
