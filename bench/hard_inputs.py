@@ -185,5 +185,6 @@ INPUTS: dict[str, Callable[[], Call]] = {
     **HUGE_SCORES,
     **ROUNDED_OPERANDS,
     **LONG_SUMS,
+    "offset channels, 2^14 keys": partial(offset_channels, Shape(queries=300, keys=2**14, heads=1, kv_heads=1)),
     "NaN behind the window": freed_keys,
 }

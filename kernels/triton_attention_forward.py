@@ -63,6 +63,17 @@ def _usable(shift):
 
 
 @triton.jit
+def _rounded(weights, dtype: tl.constexpr, plan: tl.constexpr):
+    """What `as_operand` gives, as float32. Converting there and back would take Triton a slow instruction for each."""
+    if dtype == tl.float32:
+        weights = as_operand(weights, dtype, plan)
+    else:  # Veltkamp's splitting.
+        dropped: tl.constexpr = 2.0 ** (tl.float32.fp_mantissa_width - dtype.fp_mantissa_width)
+        weights = tl.fma(weights, -dropped, weights * (dropped + 1))
+    return weights
+
+
+@triton.jit
 def _attend(softmax, query, tile, block, arrays, plan: tl.constexpr):
     key_head = tile.head * plan.tile_heads // plan.group
     at = patch(tile, row_heads(tile, plan), block, plan)
@@ -75,9 +86,9 @@ def _attend(softmax, query, tile, block, arrays, plan: tl.constexpr):
     correction = tl.exp2(to_log2(softmax.shift - _usable(shift), tile.scale, plan))
     terms = tl.exp2(to_log2(scores - _usable(shift)[:, None], tile.scale, plan))
     total, rounded_total = tl.fma(softmax.total, correction, tl.sum(terms, 1)), softmax.rounded_total
-    terms = as_operand(terms, query.dtype, plan)
     if plan.for_gradients:
-        rounded_total = tl.fma(rounded_total, correction, tl.sum(terms.to(tl.float32), 1))
+        rounded_total = tl.fma(rounded_total, correction, tl.sum(_rounded(terms, query.dtype, plan), 1))
+    terms = as_operand(terms, query.dtype, plan)
     if plan.Dropout.present:
         terms = tl.where(is_kept(tile, at, arrays, plan), terms, 0.0)
 

@@ -109,8 +109,8 @@ def _turned_block(turned, batch, head, block, layout: tl.constexpr, plan: tl.con
 def copy_as_tf32(arrays, plan: tl.constexpr):
     """Copies a float32 array, rounded to tf32: as it lies, or with each block transposed, or both.
 
-    Products by warpgroups read their operands straight from shared memory, and only with the summed axis contiguous. Without
-    these copies, each tile would take every block through its registers, to round it and to transpose it.
+    Products by warpgroups read straight from shared memory, and only with the summed axis contiguous. Without these
+    copies, each tile would take every block through its registers, to round it and to transpose it.
     """
     layout: tl.constexpr = plan.Source
     index = tl.program_id(0)

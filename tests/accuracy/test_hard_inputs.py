@@ -25,6 +25,12 @@ def test_gradients_that_nearly_cancel(implementation, name):
     check(implementation, INPUTS[name]())
 
 
+@pytest.mark.large
+def test_gradients_that_nearly_cancel_over_many_keys(implementation):
+    """What tensor cores drop from the output grows with the keys, while the gradients shrink."""
+    check(implementation, INPUTS["offset channels, 2^14 keys"]())
+
+
 @pytest.mark.parametrize("name", hard_inputs.HUGE_BIASES)
 def test_huge_biases(implementation, name):
     check(implementation, INPUTS[name]())
