@@ -80,6 +80,7 @@ class Variant:
     def flops(self) -> float:
         """Only the pairs of a query and a key that it sees count."""
         shape = self.inputs.shape
+        runs: np.ndarray
         if self.extra == "segment_ids":
             runs = np.concatenate([np.bincount(row) for row in self.inputs.segment_ids()])
         else:
