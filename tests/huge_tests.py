@@ -42,13 +42,16 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(items):
     """Spreads them over the first half of the run, so that few wait for the lock and none holds up the end."""
     huge = [item for item in items if item.get_closest_marker("huge") and not item.get_closest_marker("skip")]
+    for item in filter(_needs_child, huge):
+        item.add_marker(pytest.mark.timeout(0))  # The child has the time limit.
     items[:] = [item for item in items if item not in huge]
     for index, item in enumerate(huge):
         items.insert(index * len(items) // (2 * len(huge)), item)
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_call(item):
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_protocol(item):
+    """Outside pytest-timeout's hook, so that waiting for the lock does not count against a test's time."""
     with lock() if item.get_closest_marker("huge") and not _needs_child(item) else contextlib.nullcontext():
         return (yield)
 
@@ -58,7 +61,7 @@ def pytest_pyfunc_call(pyfuncitem):
     """The child takes the lock only once it has started, which is much of its time."""
     if not _needs_child(pyfuncitem):
         return None
-    config, options = pyfuncitem.config, ["--numprocesses=0", "-p", "no:cacheprovider"]
+    config, options = pyfuncitem.config, ["--numprocesses=0", "--timeout-method=thread", "-p", "no:cacheprovider"]
     if target := config.getoption("target", None):
         options.append(f"--target={target}")
     command = [sys.executable, "-m", "pytest", *options, pyfuncitem.nodeid]

@@ -1,8 +1,10 @@
 """Tests marked `huge` run one at a time, each in a process that ends with it, and their outcomes are reported."""
 
+import concurrent.futures
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -42,7 +44,7 @@ def test_wrong(ending):
 
 @pytest.fixture
 def run_pytest(tmp_path):
-    (tmp_path / "pytest.ini").write_text("[pytest]\naddopts = -p huge_tests -p xdist")
+    (tmp_path / "pytest.ini").write_text("[pytest]\naddopts = -p huge_tests -p xdist -p pytest_timeout")
     (tmp_path / "test_some.py").write_text(TESTS)
     environment = {"PYTHONPATH": str(Path(huge_tests.__file__).parent), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
 
@@ -58,6 +60,15 @@ def run_pytest(tmp_path):
 @pytest.mark.slow
 def test_workers_take_turns_at_the_huge_tests(run_pytest):
     assert "3 passed" in run_pytest("--numprocesses=3", "-k", "alone or in_place")
+
+
+@pytest.mark.slow
+def test_waiting_for_the_lock_does_not_count_against_the_time_limit(run_pytest, monkeypatch):
+    monkeypatch.setenv("PYTEST_TIMEOUT", "3")
+    with concurrent.futures.ThreadPoolExecutor() as pool, huge_tests.lock():
+        output = pool.submit(run_pytest, "--numprocesses=2", "-k", "another or in_place")
+        time.sleep(6)
+    assert "2 passed" in output.result()
 
 
 @pytest.mark.slow

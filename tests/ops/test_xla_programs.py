@@ -51,7 +51,9 @@ def test_a_product_that_xla_would_round_along_the_way_keeps_a_float32_result(fun
 def test_terms_beyond_the_range_of_fp16_cancel_in_xla(m, n, k):
     a, b = np.zeros((m, k), np.float16), np.zeros((k, n), np.float16)
     a[:, [0, 1, -1]], b[[0, 1, -1]] = [300, 1, 300], np.array([300, 1, -300])[:, None]
-    np.testing.assert_array_equal(jax.jit(functools.partial(jaxkern.gemm, implementation="xla"))(a, b), 1)
+    as_users_run = {"xla_gpu_autotune_level": 4, "xla_gpu_enable_triton_gemm": True}  # The suite turns both off.
+    product = jax.jit(functools.partial(jaxkern.gemm, implementation="xla"), compiler_options=as_users_run)
+    np.testing.assert_array_equal(product(a, b), 1)
 
 
 def test_a_product_that_xla_may_divide_stays_in_float32_until_its_parts_are_added():
