@@ -13,19 +13,18 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxkern.dispatch.gemm import GEMM_RULES
 from jaxkern.ops.aliases import Keywords, Results, Tangents
 from jaxkern.ops.arguments import named_algorithm
 from jaxkern.ops.arrays import accumulator_type, is_narrow_float, sum_to, widen
 from jaxkern.ops.dots import summed_in
-from jaxkern.ops.float16_range import as_kernel_sees, cotangent_type, range_settings
 from jaxkern.ops.gemm_primitive import GEMM
 from jaxkern.ops.layout import Signature
 from jaxkern.ops.options import Options
 from jaxkern.ops.primitive import Call, Operation, Policy
 from jaxkern.ops.sharding import Epilogue, Sharding
+from jaxkern.ops.wide_cotangents import as_kernel_sees, cotangent_type, narrowing_settings
 from jaxkern.plan.contraction import Arrangement, Axes, Matrices, arrange
 from jaxkern.plan.plan import Plan
 from jaxkern.plan.problem import Array, GemmProblem
@@ -77,9 +76,9 @@ class _Product:
 
 
 def _reference(
-    *, a: jax.Array, b: jax.Array, subscripts: Subscripts, out_dtype: Any, precision: Any, in_float16: bool = False
+    *, a: jax.Array, b: jax.Array, subscripts: Subscripts, out_dtype: Any, precision: Any, narrowed_to: Any = None
 ) -> list[jax.Array]:
-    if in_float16:
+    if narrowed_to is not None:
         a, b = widen(a), widen(b)
     product = _Product(subscripts, a.shape, b.shape)
     batch = [name for name in product.out if name in product.a and name in product.b]
@@ -100,10 +99,10 @@ def _summed_type(dtype: Any, out_dtype: Any) -> Any:
 
 
 def _problem(
-    *, a: Array, b: Array, subscripts: Subscripts, out_dtype: Any, precision: Any, in_float16: bool = False
+    *, a: Array, b: Array, subscripts: Subscripts, out_dtype: Any, precision: Any, narrowed_to: Any = None
 ) -> GemmProblem:
-    if in_float16:
-        a, b, out_dtype = as_kernel_sees(a, b)
+    if narrowed_to is not None:
+        a, b, out_dtype = as_kernel_sees(a, b, narrowed_to)
     product = _Product(subscripts, a.shape, b.shape)
     is_swapped, left, right, out = product.arrangement()
     a, b = (b, a) if is_swapped else (a, b)
@@ -159,8 +158,8 @@ def _transpose(
     other = keywords[other_name]
     if is_narrow_float(other.dtype):  # Its range would not do for a cotangent.
         other = other.astype(cotangent.dtype)
-    dtype = np.dtype(np.float16) if keywords.get("in_float16") else other.dtype
-    cotangent = sum_to(cotangent, cotangent.shape, cotangent_type(cotangent, dtype))
+    dtype = keywords.get("narrowed_to", other.dtype)
+    cotangent = sum_to(cotangent, cotangent.shape, cotangent_type(policy, cotangent, dtype))
 
     # A gradient may be summed over batch axes, so they get names too.
     shapes = {name: aval.shape, other_name: other.shape}
@@ -175,7 +174,7 @@ def _transpose(
         subscripts=Subscripts(*(tuple(names.get(x, x) for x in axes) for axes in (product.out, other_axes, own_axes))),
         out_dtype=aval.dtype,
         precision=keywords["precision"],
-        **range_settings(dtype, cotangent, other),
+        **narrowing_settings(dtype, cotangent, other),
     )
     return {name: gradient.reshape(aval.shape)}
 

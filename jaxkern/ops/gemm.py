@@ -81,7 +81,7 @@ def gemm(
             raise ValueError(f"residual must broadcast to the result's shape {shape}, got {residual.shape}")
 
     is_gated = gate is not None and residual is None and function is None and jax_internals.is_staging()
-    policy = Policy(implementation, follows_gate=is_gated_result(a))
+    policy = Policy(implementation, follows_gate=is_gated_result(a), ends_in_bfloat16=out_dtype == jnp.bfloat16)
     multiply = functools.partial(
         # Differentiated, a `jit` is no longer inlined, and would stand between the two parts of a gate's gradient.
         _gemm if is_gated or policy.follows_gate else _inlined_gemm,

@@ -11,16 +11,15 @@ from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxkern.ops.aliases import Keywords, Results, Tangents
 from jaxkern.ops.arrays import accumulator_type, is_narrow_float, padded_shape, spread, sum_to
-from jaxkern.ops.float16_range import cotangent_type, range_settings
 from jaxkern.ops.gemm_primitive import GROUPS, PRODUCTS, RANKS, batch_of, product
 from jaxkern.ops.gemm_reference import count_results
 from jaxkern.ops.gemm_sharding import NO_ACTIVATION, ungated
 from jaxkern.ops.gemm_slopes import GATE_GRADIENT, activation_tangent, split_gate_gradient
 from jaxkern.ops.primitive import Policy
+from jaxkern.ops.wide_cotangents import cotangent_type, narrowing_settings
 from jaxkern.plan.problem import MAX_AXIS
 from jaxkern.runtime.rewrites import dequantize
 
@@ -167,13 +166,13 @@ def _gradient(
     layout = policy.layout and policy.layout.renamed({rows: "m", columns: "n", depth: "k"})
     policy = replace(policy, layout=layout, follows_gate=policy.follows_gate and name == "a")
 
-    gradient, dtype = None, np.dtype(np.float16) if keywords.get("in_float16") else aval.dtype
+    gradient, dtype = None, keywords.get("narrowed_to", aval.dtype)
     for cotangent, other_name in terms:
         # Along an axis that only the other operands have, this product was broadcast.
         batch = batch_of(keywords | {name: aval}, (name, other_name, f"{other_name}_scales", *GROUPS))
         batch = (*batch[: len(batch) - folded_axes], *[1] * folded_axes)
         shape = (*batch, *cotangent.shape[-3 if ragged == "k" else -2 :])
-        d_product = sum_to(cotangent, shape, cotangent_type(cotangent, dtype))
+        d_product = sum_to(cotangent, shape, cotangent_type(policy, cotangent, dtype))
         sides = Factor(d_product, False), Factor.of(keywords, other_name).transposed()
         left, right = sides if name == "a" else sides[::-1]
         if is_flipped:
@@ -181,7 +180,7 @@ def _gradient(
         if not ragged:
             left, right, count = _fold_into_contraction(left, right, wanted, dtype)
             settings = {"precision": keywords["precision"]} | ({"folded_axes": count} if count else {})
-        operands = left.keywords("a") | right.keywords("b") | range_settings(dtype, left.array, right.array)
+        operands = left.keywords("a") | right.keywords("b") | narrowing_settings(dtype, left.array, right.array)
         gradient = summed_product(policy, operands | settings, wanted, gradient)
     assert gradient is not None
     return gradient.mT if keeps_rows else gradient

@@ -21,9 +21,9 @@ from jaxkern.ops.aliases import Keywords, Results
 from jaxkern.ops.arguments import named_algorithm, needs_full_precision
 from jaxkern.ops.arrays import accumulator_type
 from jaxkern.ops.dots import summed_in
-from jaxkern.ops.float16_range import as_kernel_sees, rescaled_product
 from jaxkern.ops.gemm_sharding import GEMM_SHARDING, ungated
 from jaxkern.ops.primitive import Call, Operation, Policy
+from jaxkern.ops.wide_cotangents import as_kernel_sees, narrowed_product
 from jaxkern.plan.plan import Plan
 from jaxkern.plan.problem import GEMM_OPERANDS, Array, GemmProblem
 from jaxkern.plan.target import Target
@@ -49,10 +49,10 @@ def batch_of(keywords: Keywords, names: Iterable[str] = GEMM_OPERANDS) -> tuple[
 
 
 def describe_product(
-    *, out_dtype: np.dtype[Any], precision: Any, folded_axes: int = 0, in_float16: bool = False, **fields: Any
+    *, out_dtype: np.dtype[Any], precision: Any, folded_axes: int = 0, narrowed_to: Any = None, **fields: Any
 ) -> GemmProblem:
-    if in_float16:
-        fields["a"], fields["b"], out_dtype = as_kernel_sees(fields["a"], fields["b"])
+    if narrowed_to is not None:
+        fields["a"], fields["b"], out_dtype = as_kernel_sees(fields["a"], fields["b"], narrowed_to)
         fields["residual"] = None
     if folded_axes:
         first = -2 - folded_axes
@@ -107,8 +107,8 @@ def _types(keywords: Mapping[str, Any]) -> Keywords:
 
 class _Product(Operation[GemmProblem]):
     def _run_plan(self, plan: Plan, target: Target, call: Call, *operands: jax.Array) -> Results:
-        if "in_float16" in dict(call.settings):
-            return rescaled_product(functools.partial(self, call.policy), self._full_keywords(operands, call))
+        if "narrowed_to" in dict(call.settings):
+            return narrowed_product(functools.partial(self, call.policy), self._full_keywords(operands, call))
         return super()._run_plan(plan, target, call, *operands)
 
 

@@ -53,15 +53,26 @@ def split_gate_gradient(keywords: Keywords) -> tuple[Keywords, Results]:
 
 def _slopes(keywords: Keywords) -> dict[str, jax.Array]:
     """By the name of the tangent that each multiplies."""
-
-    def finite(x: jax.Array) -> jax.Array:
-        """fp16 may have overflowed when it was saved, and slopes are NaN at infinity."""
-        return jnp.clip(widen(x), -_FLOAT16_MAX, _FLOAT16_MAX) if x.dtype == jnp.float16 else widen(x)
-
-    *gated, activated = (finite(keywords[name]) for name in PREACTIVATIONS if name in keywords)
+    *gated, activated = (keywords[name] for name in PREACTIVATIONS if name in keywords)
     function = ACTIVATIONS[keywords["activation"]] if keywords["activation"] else jnp.positive
-    value, slope = jax.jvp(function, [activated], [jnp.ones_like(activated)])
-    return dict(zip(_TANGENTS, [value, slope * gated[0]] if gated else [slope], strict=False))
+    point = _finite(activated)
+    value, slope = jax.jvp(function, [point], [jnp.ones_like(point)])
+    if not gated:
+        return {_TANGENTS[0]: slope}
+    factors = _with_overflow(value, activated), _with_overflow(slope * _finite(gated[0]), gated[0])
+    return dict(zip(_TANGENTS, factors, strict=True))
+
+
+def _finite(saved: jax.Array) -> jax.Array:
+    """fp16 may have overflowed when it was saved, and slopes are NaN at infinity."""
+    return jnp.clip(widen(saved), -_FLOAT16_MAX, _FLOAT16_MAX) if saved.dtype == jnp.float16 else widen(saved)
+
+
+def _with_overflow(factor: jax.Array, saved: jax.Array) -> jax.Array:
+    """A factor that grows with a clipped value would be silently too small. So it is infinite, unless it is zero."""
+    if saved.dtype != jnp.float16:
+        return factor
+    return factor * jnp.where(jnp.isinf(saved) & (factor != 0), np.float32(np.inf), np.float32(1))
 
 
 def _push_forward(_: Policy, keywords: Keywords) -> Results:
@@ -97,7 +108,7 @@ def _bare_product_behind(cotangent: jax.Array) -> tuple[Policy, Keywords] | None
     call = equation.params["call"]
     keywords = call.keywords(equation.in_tracers)
     is_bare = call.operand_names == ("a", "b") and not keywords["activation"]
-    is_bare &= keywords.keys().isdisjoint(("folded_axes", "in_float16"))
+    is_bare &= keywords.keys().isdisjoint(("folded_axes", "narrowed_to"))
     if not (is_bare and call.policy.follows_gate) or call.policy.layout:
         return None
     return replace(call.policy, follows_gate=False), keywords

@@ -44,13 +44,15 @@ class Policy:
     """How a call is dispatched. Its derivatives inherit this, since they may be traced after `options` has ended.
 
     On an explicit mesh, `layout` says how the call is divided. A product `follows_gate` if its `a` is a gated
-    product's very result.
+    product's very result. It `ends_in_bfloat16` if that is the result's type which the caller asked for: a float32
+    product then only feeds an activation, and its cotangent is rounded as a fused activation's is.
     """
 
     implementation: str | None
     options: Options = field(default_factory=current_options)
     layout: Layout | None = None
     follows_gate: bool = False
+    ends_in_bfloat16: bool = False
 
     @property
     def request(self) -> Request:

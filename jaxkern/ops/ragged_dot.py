@@ -102,7 +102,7 @@ def ragged_dot(
         out_dtype=wide if function else result.dtype,
         precision=precision,
         quantization=quantization,
-        policy=Policy(implementation),
+        policy=Policy(implementation, ends_in_bfloat16=result.dtype == jnp.bfloat16),
     )
     if function is None:
         return multiply(factors.operands)

@@ -169,6 +169,16 @@ class Epilogue {
     return unpack<T>(word);
   }
 
+  // A factor that grows with a clipped value would be silently too small. So it is infinite, unless it is zero.
+  static DEVICE float2 with_overflow(float2 factor, u32 word) {
+    if constexpr (is_same<T, float16>) {
+      const float2 saved = unpack<T>(word);
+      if (isinf(saved.x) && factor.x != 0) factor.x *= fabsf(saved.x);
+      if (isinf(saved.y) && factor.y != 0) factor.y *= fabsf(saved.y);
+    }
+    return factor;
+  }
+
   // Each cotangent takes its preactivation's place.
   DEVICE void apply_slopes(Accumulator& block, int panel) {
     using Activation = typename Plan::Activation;
@@ -178,9 +188,12 @@ class Epilogue {
     UNROLL for (int pair = 0; pair < Stage::COLUMNS / 8; ++pair) {
       UNROLL for (int half = 0; half < 2; ++half) {
         const float2 d = block.pair_at(half, first_column(panel) / 8 + pair);
-        const float2 u = finite_pair(linear.words[2 * pair + half]), g = finite_pair(gate.words[2 * pair + half]);
-        linear.set(half, pair, {Activation::of(g.x) * d.x, Activation::of(g.y) * d.y});
-        gate.set(half, pair, {Activation::slope(g.x) * u.x * d.x, Activation::slope(g.y) * u.y * d.y});
+        const u32 saved_u = linear.words[2 * pair + half], saved_g = gate.words[2 * pair + half];
+        const float2 u = finite_pair(saved_u), g = finite_pair(saved_g);
+        const float2 of_u = with_overflow({Activation::of(g.x), Activation::of(g.y)}, saved_g);
+        const float2 of_g = with_overflow({Activation::slope(g.x) * u.x, Activation::slope(g.y) * u.y}, saved_u);
+        linear.set(half, pair, {of_u.x * d.x, of_u.y * d.y});
+        gate.set(half, pair, {of_g.x * d.x, of_g.y * d.y});
       }
     }
     store(arrays_.out, panel, linear.words);

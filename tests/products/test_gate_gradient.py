@@ -46,6 +46,18 @@ def test_a_forced_plan_matches_float64(case):
         oracle.assert_within(result, exact, error + oracle.one_rounding(np.abs(exact) + error, a.dtype), a.dtype)
 
 
+@pytest.mark.gpu
+def test_an_fp16_factor_that_has_overflowed_makes_its_gradient_infinite_unless_the_gate_is_shut():
+    problem, tile = FORCED["gelu, one step"]
+    problem = gate_gradient(problem)
+    a, b = np.full(problem.a.shape, 2.0**-8, np.float16), np.full(problem.b.shape, 2.0**-8, np.float16)
+    linear, gate = np.ones(problem.out.shape, np.float16), np.ones(problem.out.shape, np.float16)
+    linear[..., :4], gate[..., :4] = [1, -np.inf, np.inf, 1], [np.inf, 1, -np.inf, 1]
+    d_linear, d_gate = (np.asarray(x)[..., :4] for x in run(plan_gemm(problem, with_sms(4), tile), a, b, linear, gate))
+    assert (np.where(np.isfinite(d_linear), np.sign(d_linear), d_linear) == [np.inf, 1, 0, 1]).all()
+    assert (np.where(np.isfinite(d_gate), np.sign(d_gate), d_gate) == [1, -np.inf, 0, 1]).all()
+
+
 def rules(function, *arguments, target="h100"):
     return [call.rule for call in jaxkern.explain(function, *arguments, target=target).calls]
 

@@ -85,6 +85,17 @@ def test_an_fp16_preactivation_that_overflows_has_a_slope_and_a_nan_has_none(act
     np.testing.assert_array_equal(gradient(a, b), [[np.nan] * 8, [0] * 8])
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+def test_an_fp16_factor_that_overflows_in_a_gate_never_gives_a_small_gradient(sign):
+    """The products are 80000 and 0.5, in both orders. The results fit."""
+    a, b = np.full((1, 8), 100, np.float16), np.full((8, 2), [100, 0.5 / 800], np.float16)
+    result, pull_back = jax.vjp(lambda b, gate: jaxkern.gemm(a, b, gate=gate, activation="relu"), b, sign * b[:, ::-1])
+    d_b, d_gate = pull_back(np.full((1, 2), 2.0**-10, np.float16))
+    assert np.isfinite(result).all()
+    expected = [50 / 1024, np.inf] if sign > 0 else [0, 0]
+    np.testing.assert_allclose([d_b[0], d_gate[0, ::-1]], [expected] * 2, rtol=2.0**-9)
+
+
 def test_reverse_mode_saves_only_the_operands_and_the_preactivation():
     def layer(a, b, bias):
         return jaxkern.gemm(a, b, bias=bias, activation="gelu")

@@ -1,4 +1,4 @@
-"""fp16 operands with a float32 result, whose cotangent lies outside fp16's range."""
+"""16-bit operands with a float32 result, whose cotangent needs more range than fp16, or more bits than either has."""
 
 import functools
 
@@ -22,12 +22,12 @@ def gemm(a, b, **options):
     return jaxkern.gemm(a, b, out_dtype=jnp.float32, **options)
 
 
-def dot_general(a, b, **options):
-    return jaxkern.dot_general(a, b, (((1,), (0,)), ((), ())), None, jnp.float32, **options)
+def dot_general(a, b, precision=None, **options):
+    return jaxkern.dot_general(a, b, (((1,), (0,)), ((), ())), precision, jnp.float32, **options)
 
 
-def ragged_dot(a, b, **options):
-    return jaxkern.ragged_dot(a, jnp.stack([b, b]), SIZES, None, jnp.float32, **options)
+def ragged_dot(a, b, precision=None, **options):
+    return jaxkern.ragged_dot(a, jnp.stack([b, b]), SIZES, precision, jnp.float32, **options)
 
 
 PRODUCTS = {
@@ -89,6 +89,25 @@ def test_gradients_are_as_accurate_as_in_tf32(implementation, name):
         if name == "ragged_dot":
             given[-8:-4], given[-4:], cotangent[-8:] = 1e30, np.nan, 0
         assert_gradients_close(gradients(a, b, given), a, b, cotangent)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "precision", "bits"),
+    [(jnp.bfloat16, None, 11), (jnp.bfloat16, "highest", 19), (np.float16, "highest", 19)],
+)
+@pytest.mark.parametrize("name", ["batched", "dot_general", "ragged_dot"])
+def test_a_cotangent_that_cancels_keeps_its_bits(implementation, name, dtype, precision, bits):
+    """Its rows and columns sum to zero, as a softmax's and a normalisation's do, and the operands have large means."""
+    a, b = ((64 + widen(normal(shape, seed=i)) / 4).astype(dtype) for i, shape in enumerate([(M, K), (K, N)]))
+    live = widen(normal((M - 8, N), np.float32, seed=2))
+    live -= live.mean(0)
+    cotangent = np.pad(live - live.mean(1, keepdims=True), [(0, 8), (0, 0)]).astype(np.float32)
+    product = functools.partial(PRODUCTS[name], precision=precision, implementation=implementation)
+    gradients = jax.jit(functools.partial(pull_back, product))(a, b, cotangent)
+    for actual, (left, right) in zip(gradients, [(cotangent, b.T), (a.T, cotangent)], strict=True):
+        left, right = widen(left), widen(right)
+        error = 3 * 2.0**-bits * np.sqrt(left**2 @ right**2)
+        assert_within(actual, left @ right, error + one_rounding(abs(left @ right) + error, dtype), dtype)
 
 
 @pytest.mark.smoke
@@ -161,4 +180,13 @@ def test_the_gradients_stay_in_cuda_kernels_and_only_fp16_is_scaled(uncompiled, 
     gradients = functools.partial(pull_back, PRODUCTS[name])
     assert [call.implementation for call in jaxkern.explain(gradients, *operands).calls] == ["cuda"] * 2
     program = lower_for_cuda(gradients, *operands)
-    assert (count_launches(program), "is_finite" in program) == (2, dtype == jnp.float16)
+    assert (count_launches(program), "stablehlo.divide" in program) == (
+        (2, True) if dtype == jnp.float16 else (4, False)
+    )
+
+
+@pytest.mark.parametrize("product", [jaxkern.gemm, functools.partial(jaxkern.ragged_dot, group_sizes=int32(1024))])
+def test_an_unfused_activation_with_a_bf16_result_takes_one_launch_for_each_gradient(uncompiled, product):
+    a, b = spec(1024, 1024), spec(1024, 1024) if product is jaxkern.gemm else spec(1, 1024, 1024)
+    gradients = functools.partial(pull_back, functools.partial(product, activation=jnp.tanh))
+    assert count_launches(lower_for_cuda(gradients, a, b, a)) == 3
