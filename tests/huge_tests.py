@@ -30,7 +30,6 @@ def child_environment():
         "PYTHONPATH": os.pathsep.join(sys.path),
         "PYTHONSAFEPATH": "1",
         "XLA_PYTHON_CLIENT_ALLOCATOR": "platform",
-        "XLA_FLAGS": f"--xla_gpu_autotune_level=0 {os.environ.get('XLA_FLAGS', '')}",  # Tuning copies the operands.
     }
 
 

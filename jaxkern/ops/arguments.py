@@ -9,7 +9,6 @@ import numpy as np
 from jax import lax
 
 from jaxkern.dispatch.rules import IMPLEMENTATIONS
-from jaxkern.ops import jax_internals
 from jaxkern.plan.problem import MAX_AXIS
 
 Integers: TypeAlias = jax.Array | np.ndarray[Any, Any]
@@ -119,7 +118,7 @@ def is_ordered(reduction_order: Any, implementation: str | None, **extensions: A
 def as_precision(precision: Any) -> Any:
     """Settles the default now: by the time of lowering, a `jax.default_matmul_precision` block may have ended."""
     if precision is None:
-        precision = jax_internals.default_matmul_precision() or lax.Precision.DEFAULT
+        precision = jax.config.jax_default_matmul_precision or lax.Precision.DEFAULT
     if isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
         return precision
     if isinstance(precision, str) and precision in _PRESETS:

@@ -7,16 +7,16 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import config, core, dispatch, sharding_impls, xla_bridge
+from jax._src import config, core, xla_bridge
 from jax._src.export import _export
-from jax._src.interpreters import mlir, partial_eval, remat
+from jax._src.interpreters import remat
+from jax._src.interpreters.partial_eval import DynamicJaxprTrace
 from jax._src.lib import _xla  # type: ignore[attr-defined]
+from jax.interpreters import mlir, partial_eval
 
 # Both are public in `jax.extend.core`, but importing that loads Pallas, which takes longer than all of jaxkern.
 Primitive = core.Primitive
 jaxprs_in_params = core.jaxprs_in_params
-
-apply_primitive = dispatch.apply_primitive
 
 # Before jax 0.12, `jax_remat3` saves JAX's own products only for a policy that is of the class of `dots_saveable`.
 DotsPolicy: Any = type(jax.checkpoint_policies.dots_saveable) if jax.__version_info__ < (0, 12) else object
@@ -40,7 +40,7 @@ def is_on_host() -> bool:
 def is_staging() -> bool:
     """Whether operations go into a program, whatever transforms them first, and are not run one by one."""
     trace = core.trace_ctx.trace
-    while trace is not None and not isinstance(trace, partial_eval.DynamicJaxprTrace):
+    while trace is not None and not isinstance(trace, DynamicJaxprTrace):
         trace = getattr(trace, "parent_trace", None)
     return trace is not None
 
@@ -114,10 +114,6 @@ def register_cuda_pass(name: str, run: Callable[[bytes], bytes | None]) -> None:
         xla_bridge.register_plugin_callbacks(register)
 
 
-def default_matmul_precision() -> Any:
-    return jax.config.jax_default_matmul_precision
-
-
 def vary_together(arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
     """Under `shard_map`, makes every array vary over the same mesh axes, as JAX's own operations do."""
     varying: Sequence[jax.Array] = core.auto_insert_reshard(*arrays)
@@ -135,14 +131,14 @@ def partitioned_devices(ctx: Any) -> int:
     It cannot in an exported program, nor under a `shard_map` of some of the mesh's axes.
     """
     context = ctx.module_context.axis_context
-    can_call_back = config.use_shardy_partitioner.value and not ctx.module_context.lowering_parameters.for_export
-    return context.num_devices if can_call_back and isinstance(context, sharding_impls.ShardingContext) else 1
+    can_call_back = jax.config.jax_use_shardy_partitioner and not ctx.module_context.lowering_parameters.for_export
+    return context.num_devices if can_call_back and isinstance(context, mlir.ShardingContext) else 1
 
 
 def is_undivided(ctx: Any) -> bool:
     """Whether what is being lowered is surely one device's own work. An exported program may yet be divided."""
     context = ctx.module_context.axis_context
-    if isinstance(context, sharding_impls.SPMDAxisContext):
+    if isinstance(context, mlir.SPMDAxisContext):
         return set(context.mesh.axis_names) <= set(context.manual_axes)
     return getattr(context, "num_devices", 1) == 1 and not ctx.module_context.lowering_parameters.for_export
 

@@ -15,7 +15,7 @@ from typing import Any, ClassVar, Generic, TypeAlias
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import Saveable
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, xla
 
 from jaxkern.compile.compiler import compile_launch, missing_nvrtc
 from jaxkern.dispatch.rules import Decision, P, Request, Rules, describe_reasons
@@ -106,7 +106,7 @@ class Transformable(abc.ABC):
         self.name, self._operand_ranks = name, operand_ranks
         self._primitive = primitive = jax_internals.Primitive(f"jaxkern_{name}")
         primitive.multiple_results = True
-        primitive.def_impl(functools.partial(jax_internals.apply_primitive, primitive))
+        primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
         primitive.def_abstract_eval(functools.lru_cache(maxsize=4096)(self._result_types))
         batching.fancy_primitive_batchers[primitive] = self._vmap
         jax_internals.register_remat(primitive, self._remat)
