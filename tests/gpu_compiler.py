@@ -20,6 +20,7 @@ import jax
 import numpy as np
 import pytest
 from jax.experimental import topologies
+from jax.extend.mlir import ir
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import jaxkern
@@ -81,6 +82,11 @@ class Program:
     launches: list[Launch]
 
     @property
+    def signature(self):
+        """The layouts and memory spaces of the arguments and results, and their aliases."""
+        return self.text.partition(", allow_spmd")[0]
+
+    @property
     def calls(self):
         return [launch for launch in self.launches if launch.kind == "call"]
 
@@ -110,8 +116,11 @@ def h100_mesh(axis_type=AxisType.Auto, **sizes):
     return Mesh(devices, tuple(sizes), (axis_type,) * len(sizes))
 
 
-def compile_for_h100(function, *arguments, **jit_options):
-    """Arguments that are not on an `h100_mesh` are replicated over the one that others are on, or go to one GPU."""
+def compile_for_h100(function, *arguments, host_arguments=(), host_results=(), **jit_options):
+    """Arguments that are not on an `h100_mesh` are replicated over the one that others are on, or go to one GPU.
+
+    `host_arguments` and `host_results` are the numbers of the arrays that are in pinned host memory.
+    """
     shardings = [getattr(x, "sharding", None) for x in jax.tree.leaves(arguments)]
     mesh = next((x.mesh for x in shardings if isinstance(x, NamedSharding)), None) or h100_mesh(gpu=1)
 
@@ -123,11 +132,23 @@ def compile_for_h100(function, *arguments, **jit_options):
 
     with jaxkern.options(target="h100"):
         lowered = jax.jit(function, **jit_options).lower(*jax.tree.map(place, arguments))
+        _place_on_host(lowered.compiler_ir(), arg_attrs=host_arguments, res_attrs=host_results)
         compiled = lowered.compile({"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False})
     text = compiled.as_text()
     computations = _parse(text)
     launches = list(_launches(computations, re.search(r"^ENTRY %(\S+)", text, re.MULTILINE)[1], repeats=1))
     return Program(text, compiled.memory_analysis().temp_size_in_bytes, launches)
+
+
+def _place_on_host(module, **numbers):
+    """As `pinned_host` in a sharding would. A sharding on absent devices drops its memory kind."""
+    main = ir.SymbolTable(module.operation)["main"]
+    with module.context:
+        for key in filter(numbers.get, numbers):
+            arrays = [{x.name: x.attr for x in attributes} for attributes in main.attributes[key]]
+            for number in numbers[key]:
+                arrays[number]["mhlo.memory_kind"] = ir.StringAttr.get("pinned_host")
+            main.attributes[key] = ir.ArrayAttr.get(list(map(ir.DictAttr.get, arrays)))
 
 
 def _has_plugin():
@@ -164,7 +185,7 @@ class _Instruction:
     def called(self):
         """The computations that run as steps of the program, so not a reduction's or a sort's."""
         lists = re.findall(r"(?:calls|body|condition|(?:true|false|branch)_computations?)=(%[^,]+|\{.*?\})", self.rest)
-        lists += re.findall(r"to_apply=(%[^,]+)", self.rest) if self.opcode == "call" else []
+        lists += re.findall(r"to_apply=(%[^,]+)", self.rest) if self.opcode in ("call", "call-start") else []
         return re.findall(r"%([\w.-]+)", " ".join(lists))
 
 

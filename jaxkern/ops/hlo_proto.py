@@ -9,10 +9,11 @@ from collections.abc import Iterator, Sequence
 _COMPUTATIONS, _HOST_PROGRAM_SHAPE, _ENTRY_ID = 3, 4, 6
 _INSTRUCTIONS, _COMPUTATION_ID, _ROOT_ID = 2, 5, 6
 _NAME, _OPCODE, _SHAPE, _PARAMETER_NUMBER, _TUPLE_INDEX = 1, 2, 3, 9, 13
-_SLICE_DIMENSIONS, _TARGET, _ID, _OPERAND_IDS = 17, 28, 35, 36
-# and of ProgramShapeProto, ShapeProto and SliceDimensions.
+_SLICE_DIMENSIONS, _TARGET, _ID, _OPERAND_IDS, _CONTROL_PREDECESSOR_IDS = 17, 28, 35, 36, 37
+# and of ProgramShapeProto, ShapeProto, LayoutProto and SliceDimensions.
 _PARAMETERS, _RESULT = 1, 2
-_ELEMENT_TYPE, _DIMENSIONS, _TUPLE_SHAPES = 2, 3, 4
+_ELEMENT_TYPE, _DIMENSIONS, _TUPLE_SHAPES, _LAYOUT = 2, 3, 4, 5
+_MEMORY_SPACE = 8
 _START = 1
 
 # The values of PrimitiveType that kernels take: pred, s8, u8 and fp8; s16, u16, f16 and bf16; s32, u32 and f32.
@@ -86,6 +87,7 @@ class Instruction:
         self.proto = Message(data)
         self.id, self.opcode = self.proto.integer(_ID), self.proto.string(_OPCODE).decode()
         self.custom_call_target = self.proto.string(_TARGET).decode()
+        self.has_control_predecessors = bool(self.proto.string(_CONTROL_PREDECESSOR_IDS))
         self.operands: list[Instruction] = []
         self.users: list[Instruction] = []
 
@@ -135,20 +137,21 @@ class Computation:
         self._proto.set_integer(_ROOT_ID, self.root.id)
         return bytes(self._proto)
 
-    def append_barrier(self) -> None:
-        """Makes a barrier on the root the new root."""
+    def add_barrier(self, x: Instruction) -> Instruction:
+        """Puts a barrier between `x` and all its uses."""
         proto = Message(b"")
-        for field, value in {
-            _NAME: b"jaxkern_result",
-            _OPCODE: b"opt-barrier",
-            _SHAPE: self.root.proto.string(_SHAPE),
-        }.items():
-            proto.set_strings(field, [value])
-        proto.set_integer(_ID, 1 + max(x.id for x in self.instructions))
+        proto.set_strings(_NAME, [b"jaxkern_" + x.proto.string(_NAME)])
+        proto.set_strings(_OPCODE, [b"opt-barrier"])
+        proto.set_strings(_SHAPE, x.proto.strings(_SHAPE))
+        proto.set_integer(_ID, 1 + max(y.id for y in self.instructions))
         barrier = Instruction(bytes(proto))
-        barrier.set_operands([self.root])
-        self.instructions.append(barrier)
-        self.root = barrier
+        for user in list(x.users):
+            user.replace_operand(x, barrier)
+        barrier.set_operands([x])
+        self.instructions.insert(self.instructions.index(x) + 1, barrier)
+        if x is self.root:
+            self.root = barrier
+        return barrier
 
     def remove_if_unused(self, x: Instruction) -> None:
         if not x.users and x is not self.root:
@@ -192,14 +195,26 @@ class Module:
         return self._parsed[index]
 
     def _keep_entry_layouts(self) -> None:
-        """XLA takes a changed program's layouts and memory spaces from its parameters and root, which have none yet."""
+        """XLA takes a changed program's layouts and memory spaces from its parameters and root, which have none yet.
+
+        It restores aliases and donations from the proto, and keeps the rest of the old module.
+        """
         ids = [Message(data).integer(_COMPUTATION_ID) for data in self._computations]
         entry = self._parse(ids.index(self._proto.integer(_ENTRY_ID)))
         signature = Message(self._proto.string(_HOST_PROGRAM_SHAPE))
-        for x in entry.instructions:
-            if x.opcode == "parameter":
-                x.proto.set_strings(_SHAPE, [signature.strings(_PARAMETERS)[x.proto.integer(_PARAMETER_NUMBER)]])
+        for x in [x for x in entry.instructions if x.opcode == "parameter"]:
+            shape = signature.strings(_PARAMETERS)[x.proto.integer(_PARAMETER_NUMBER)]
+            # Later passes copy an operand's layout, and expect one that is in device memory.
+            if not _has_device_layout(shape):
+                entry.add_barrier(x)
+            x.proto.set_strings(_SHAPE, [shape])
         # Another root's layout may have a meaning of its own, as a custom call's has.
         if entry.root.opcode not in ("tuple", "dynamic-update-slice"):
-            entry.append_barrier()
+            entry.add_barrier(entry.root)
         entry.root.proto.set_strings(_SHAPE, signature.strings(_RESULT))
+
+
+def _has_device_layout(shape: bytes) -> bool:
+    """False in host memory, and where the layout is left to XLA."""
+    layouts = Message(shape).strings(_LAYOUT)
+    return bool(layouts) and Message(layouts[0]).integer(_MEMORY_SPACE) == 0

@@ -33,8 +33,11 @@ def _run(serialized: bytes) -> bytes | None:
     module = Module(serialized)
     is_changed = False
     for computation in module.computations_with(TARGET.encode()):
+        if any(x.has_control_predecessors for x in computation.instructions):  # A barrier may carry such an order.
+            continue
         calls = [x for x in computation.instructions if _is_call(x)]
-        needless = [edge for call in calls for edge in (*_safe_reads(call), *_safe_writes(call))]
+        late = _dependents({call for call in calls if len(call.users) > 1})
+        needless = [edge for call in calls for edge in (*_safe_reads(call), *_safe_writes(call, late))]
         for barrier, user in needless:
             user.replace_operand(barrier, barrier.operands[0])
             computation.remove_if_unused(barrier)
@@ -50,14 +53,26 @@ def _is_call(x: Instruction) -> bool:
 
 
 def _safe_reads(call: Instruction) -> Iterator[tuple[Instruction, Instruction]]:
-    """The barrier of each operand that is an aligned slice, and that barrier's user."""
+    """The barrier of each operand that is an aligned slice, and that barrier's user.
+
+    XLA may yet merge a slice of a slice into one, so all of them count. A gathered array loses its barrier too, since
+    XLA picks a worse layout for an `all-gather` if it does not see the call.
+    """
     for operand in dict.fromkeys(call.operands):
-        if operand.opcode == _BARRIER and _is_aligned_slice(operand):
+        sources = _sources(operand)
+        slices = [x for x in sources if x.opcode in _SLICES]
+        is_costly = slices or any(x.opcode == "all-gather" for x in sources)
+        is_aligned = all(_is_aligned(x, x.operands[0], x.slice_starts) for x in slices)
+        if operand.opcode == _BARRIER and is_costly and is_aligned:
             yield operand, call
 
 
-def _safe_writes(call: Instruction) -> Iterator[tuple[Instruction, Instruction]]:
-    """Likewise for each result that only updates an aligned part of an array which the call does not otherwise use."""
+def _safe_writes(call: Instruction, late: set[Instruction]) -> Iterator[tuple[Instruction, Instruction]]:
+    """Likewise for each result that only updates an aligned part of an array which the call does not otherwise use.
+
+    XLA makes one step of the call and the update, which then waits for the array and the offsets. That could close a
+    cycle if they are `late`: computed from a call with several results.
+    """
     used = set(map(_origin, call.operands))
     for user in call.users:
         chain = user.users[:] if user.opcode == _ELEMENT else [user]
@@ -67,9 +82,10 @@ def _safe_writes(call: Instruction) -> Iterator[tuple[Instruction, Instruction]]
             chain += chain[-1].users
         if (update := chain[-1]).opcode != "dynamic-update-slice":
             continue
-        target, part, *_ = update.operands
+        target, part, *offsets = update.operands
         origin = _origin(target)
-        if part is chain[-2] and origin not in used and _is_aligned(part, target):
+        is_independent = origin not in used and late.isdisjoint([target, *offsets])
+        if part is chain[-2] and is_independent and _is_aligned(part, target):
             used.add(origin)
             yield chain[0], chain[1]
 
@@ -79,6 +95,7 @@ def _slices_behind_barriers(computation: Computation) -> Iterator[Instruction]:
 
     `jax.checkpoint` passes all that a layer's gradient reads through one barrier, so under `scan` XLA would copy the
     weights and all that was saved. The barrier still does its work for a call that waits for another of its elements.
+    A slice of a computed array stays, since the barrier's other users must wait for that computation.
     """
     for barrier in computation.instructions:
         if barrier.opcode != _BARRIER or barrier is computation.root:
@@ -87,14 +104,19 @@ def _slices_behind_barriers(computation: Computation) -> Iterator[Instruction]:
         elements = {x.tuple_index: x for x in barrier.users if x.opcode == _ELEMENT}
         if inputs.opcode != "tuple" or len(inputs.users) > 1 or len(elements) < len(barrier.users):
             continue
-        readers = {x: _readers(x) for index, x in elements.items() if _is_reshaped_slice(inputs.operands[index])}
+        readers = {x: _readers(x) for index, x in elements.items() if _is_input_slice(inputs.operands[index])}
         readers = {x: users for x, users in readers.items() if users and all(map(_is_call, users))}
         waiting = _dependents(set(barrier.users) - readers.keys()) if readers else set()
         yield from (x for x, users in readers.items() if waiting.issuperset(users))
 
 
-def _is_reshaped_slice(x: Instruction) -> bool:
-    return _is_reshaped_slice(x.operands[0]) if x.opcode == "reshape" else x.opcode in _SLICES
+def _is_input_slice(x: Instruction) -> bool:
+    """Whether `x` is a slice, in any shape, of an argument or of a loop's state."""
+    opcodes = {x.opcode}
+    while x.opcode in ("reshape", _ELEMENT, *_SLICES):
+        x = x.operands[0]
+        opcodes.add(x.opcode)
+    return x.opcode == "parameter" and not opcodes.isdisjoint(_SLICES)
 
 
 def _readers(x: Instruction) -> list[Instruction]:
@@ -134,12 +156,6 @@ def _origin(x: Instruction) -> object:
     """Is equal for any two arrays that may share memory."""
     first = _sources(x)[-1]
     return (first.operands[0], first.tuple_index) if first.opcode == _ELEMENT else first
-
-
-def _is_aligned_slice(operand: Instruction) -> bool:
-    """XLA may yet merge a slice of a slice into one, so all of them count."""
-    slices = [x for x in _sources(operand) if x.opcode in _SLICES]
-    return bool(slices) and all(_is_aligned(x, x.operands[0], x.slice_starts) for x in slices)
 
 
 def _is_aligned(part: Instruction, whole: Instruction, starts: Sequence[int] = ()) -> bool:

@@ -96,3 +96,15 @@ def test_data_parallel_training_on_8_devices_is_each_devices_own_program_and_sum
     assert sum(call.slices for call in program.calls) == 7
     assert {launch.name for launch in program.collectives} == {"all-reduce"}
     assert program.temp_bytes < (3 * LAYERS + 5) * 16 * MIB
+
+
+def test_gathering_an_operand_takes_no_transpose_before_it():
+    mesh = h100_mesh(data=4, model=2)
+    x = jax.ShapeDtypeStruct((4096, 1024), jnp.bfloat16, sharding=NamedSharding(mesh, P("data", "model")))
+    w = jax.ShapeDtypeStruct((1024, 1024), jnp.bfloat16, sharding=NamedSharding(mesh, P(None, "model")))
+
+    def multiply(x, w):
+        return jaxkern.gemm(jax.lax.with_sharding_constraint(x, NamedSharding(mesh, P("data"))), w)
+
+    program = compile_for_h100(multiply, x, w)
+    assert [launch.kind for launch in program.launches] == ["collective", "copy", "call"], program

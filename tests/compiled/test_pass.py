@@ -24,7 +24,7 @@ ENTRY e {
 """ + "".join(f"  e{i} = f32[8] get-tuple-element(checkpoint), index={i}\n" for i in range(5))
 
 
-def operands_after_the_pass(calls, others):
+def operands_after_the_pass(calls, others, head=HEAD):
     """For each instruction, its operands. An element of the checkpoint's barrier is given as `held <what went in>`."""
     lines = [f"  b{i} = f32[8] opt-barrier(e{i})" for i in range(5) if any(i in call for call in calls)]
     for number, call in enumerate(calls):
@@ -32,7 +32,7 @@ def operands_after_the_pass(calls, others):
         lines += [f'  call{number} = f32[8] custom-call({operands}), custom_call_target="jaxkern_launch"']
     results = [f"call{number}" for number in range(len(calls))] + [f"e{i}" for i in others]
     lines += [f"  ROOT out = ({', '.join(['f32[8]'] * len(results))}) tuple({', '.join(results)})", "}"]
-    changed = in_place._run(hlo.hlo_module_from_text(HEAD + "\n".join(lines)).as_serialized_hlo_module_proto())
+    changed = in_place._run(hlo.hlo_module_from_text(head + "\n".join(lines)).as_serialized_hlo_module_proto())
     (entry,) = hlo.HloModule.from_serialized_hlo_module_proto(changed).computations()
     by_name = {x.name: x for x in entry.instructions()}
 
@@ -63,11 +63,25 @@ def test_a_slice_stays_if_anything_else_reads_it():
     assert operands["call0"] == ["held x", "held w0"]
 
 
-def test_a_program_with_no_slice_is_left_alone():
-    text = """HloModule m
-    ENTRY e {
+def test_a_slice_of_a_computed_array_stays():
+    head = HEAD.replace(
+        "  layer0 = f32[1,8] slice(stack)", "  new = f32[3,8] negate(stack)\n  layer0 = f32[1,8] slice(new)"
+    )
+    operands = operands_after_the_pass(calls=[(1, 0), (3, 2)], others=[4], head=head)
+    assert (operands["call0"], operands["call1"]) == (["held x", "held w0"], ["held y", "w1"])
+
+
+@pytest.mark.parametrize(
+    ("barrier", "is_changed"),
+    [("opt-barrier(x)", False), ("opt-barrier(part)", True), ("opt-barrier(part), control-predecessors={x}", False)],
+)
+def test_a_program_with_no_slice_or_with_an_order_of_its_own_is_left_alone(barrier, is_changed):
+    text = f"""HloModule m
+    ENTRY e {{
       x = f32[8] parameter(0)
-      b = f32[8] opt-barrier(x)
+      y = f32[16] parameter(1)
+      part = f32[8] slice(y), slice={{[8:16]}}
+      b = f32[8] {barrier}
       ROOT call = f32[8] custom-call(b), custom_call_target="jaxkern_launch"
-    }"""
-    assert in_place._run(hlo.hlo_module_from_text(text).as_serialized_hlo_module_proto()) is None
+    }}"""
+    assert (in_place._run(hlo.hlo_module_from_text(text).as_serialized_hlo_module_proto()) is not None) == is_changed

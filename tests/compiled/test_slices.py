@@ -76,6 +76,17 @@ def test_a_result_goes_straight_into_any_other_array():
     assert program.temp_bytes < MIB
 
 
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)], ids=["its own", "each other's"])
+def test_a_result_may_update_an_array_that_is_computed_from_another_result(order):
+    def step(queries, array):
+        outputs, residuals = zip(*(jaxkern.attention(x, x, x, return_residual=True) for x in queries), strict=True)
+        arrays = [array * residuals[index].sum().astype(array.dtype) for index in order]
+        return [x.at[:1].set(output) for x, output in zip(arrays, outputs, strict=True)]
+
+    program = compile_for_h100(step, [spec(1, 1024, 8, 128)] * 2, spec(2, 1024, 8, 128))
+    assert in_place(program) == [(0, 0)] * 2, program
+
+
 @pytest.mark.smoke
 def test_a_bias_at_an_odd_address_is_copied():
     program = compile_for_h100(lambda x, w, p: jaxkern.gemm(x, w, bias=p[1:]), X, W, spec(1025))
@@ -169,9 +180,16 @@ def test_the_pass_keeps_a_programs_layouts_and_donations(results):
         return compile_for_h100(step, *arguments, **layouts, donate_argnums=0, keep_unused=True)
 
     ours, plain = compiled(jaxkern.gemm), compiled(lambda x, w: x + w[:1])
-    header, expected = (x.text.partition(", allow_spmd")[0] for x in (ours, plain))
-    assert (header, in_place(ours)) == (expected, [(1, 0)])
-    assert all(mark in header for mark in ("input_output_alias", "{0,1}", "E(4)"))
+    assert (ours.signature, in_place(ours)) == (plain.signature, [(1, 0)])
+    assert all(mark in ours.signature for mark in ("input_output_alias", "{0,1}", "E(4)"))
+
+
+@fuses_slices
+def test_automatic_layouts_are_still_left_to_xla():
+    automatic = Format(Layout.AUTO, NamedSharding(h100_mesh(gpu=1), P()))
+    layouts = {"in_shardings": automatic, "out_shardings": automatic}
+    program = compile_for_h100(lambda x, p: jaxkern.gemm(-x.T, p[1]).T, spec(1024, 8192), spec(2, *W.shape), **layouts)
+    assert (program.signature.count("bf16[1024,8192]{0,1}"), in_place(program)) == (2, [(1, 0)]), program.signature
 
 
 @fuses_slices
