@@ -105,8 +105,7 @@ class Exchange {
     meet();  // All have read the last piece's.
     UNROLL for (int half = 0; half < HALVES; ++half) {
       UNROLL for (int pair = 0; pair < Sums::PAIRS; ++pair) cell(key_warp_, half, pair) = sums.pair_at(half, pair);
-      cell(key_warp_, half, TOTAL) = {totals[half].shift, totals[half].sum};
-      if (Plan::for_gradients) cell(key_warp_, half, ROUNDED_SUM).x = totals[half].rounded_sum;
+      if (Sums::first_column() == 0) total_of(key_warp_, half) = totals[half];
     }
     meet();
     Share share = {};
@@ -129,20 +128,20 @@ class Exchange {
   }
 
  private:
-  static constexpr int TOTAL = Sums::PAIRS, ROUNDED_SUM = TOTAL + 1, CELLS = ROUNDED_SUM + Plan::for_gradients;
+  static constexpr int TOTAL = Sums::PAIRS, CELLS = TOTAL + 1;
   static_assert(Plan::key_warps == 1 ||
                 CONSUMER_WARPS * HALVES * CELLS * WARP_THREADS * sizeof(float2) <= Plan::exchange_bytes);
 
   DEVICE void meet() const { meet_warps<Plan::key_warps>(row_warp_); }
 
-  DEVICE float2& cell(u32 key_warp, int half, int index) const {
+  DEVICE float2& cell(u32 key_warp, int half, int index, u32 lane = lane_index()) const {
     const u32 line = ((row_warp_ * Plan::key_warps + key_warp) * HALVES + half) * CELLS + index;
-    return shared_object<float2>(arena(Plan::exchange) + (line * WARP_THREADS + lane_index()) * sizeof(float2));
+    return shared_object<float2>(arena(Plan::exchange) + (line * WARP_THREADS + lane) * sizeof(float2));
   }
 
-  DEVICE SoftmaxRow total_of(u32 key_warp, int half) const {
-    const float2 total = cell(key_warp, half, TOTAL);
-    return {total.x, total.y, Plan::for_gradients ? cell(key_warp, half, ROUNDED_SUM).x : 0};
+  // A row's four threads have the same total, so one copy lies across their cells.
+  DEVICE SoftmaxRow& total_of(u32 key_warp, int half) const {
+    return reinterpret_cast<SoftmaxRow&>(cell(key_warp, half, TOTAL, lane_index() / 4 * 4));
   }
 
   u32 row_warp_, key_warp_;

@@ -47,7 +47,7 @@ from jaxkern.kernels.triton_attention_tiles import (
 class Softmax(NamedTuple):
     """For each row, the weighted sum of values, and the sum of the weights before and after their rounding.
 
-    All are under `shift`, which is the largest score. `AttentionProblem` says what the rounded sum is for.
+    All are under `shift`, which is the largest score. `softmax.cuh` says what the rounded sum is for.
     """
 
     sums: tl.tensor

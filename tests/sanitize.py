@@ -41,13 +41,14 @@ GROUPS = {
     "attention": [
         ("kernels/test_forced_short", "a_forced_short_plan_matches_the_oracle", "cut anywhere"),
         ("kernels/test_forced_attention", "a_forced_forward_plan_matches_the_oracle", "128 rows, ragged, in order"),
-        ("kernels/test_forced_attention", "a_forced_backward_plan_matches_the_oracle", "ragged, in order"),
         ("kernels/test_forced_attention", "a_forced_backward_plan_matches_the_oracle", "terms in the products"),
+        ("kernels/test_forced_attention", "a_forced_plan_saves_for_the_gradients", "128 rows, causal, listed"),
     ],
     "scales": [("kernels/test_forced_variants", "a_forced_plan_matches_float64", "fp8, gated experts")],
     "gathers": [
         ("kernels/test_skinny_variants", "a_forced_plan_matches_float64", "groups, fp8 B, NN"),
         ("kernels/test_forced_short", "a_forced_short_plan_matches_the_oracle", "a gather"),
+        ("kernels/test_forced_attention", "a_forced_backward_plan_matches_the_oracle", "ragged, in order"),
     ],
     "triton": [
         ("quantize/test_kernels", "the_transposed_copy_is_that_of_the_transpose", "triton-odd edges"),

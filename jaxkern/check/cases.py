@@ -73,6 +73,12 @@ def _with_gradients(function: Callable[..., jax.Array]) -> Callable[..., Any]:
     return step
 
 
+def _with_value_gradient(
+    cotangent: jax.Array, value: jax.Array, query: jax.Array, key: jax.Array, *, implementation: str
+) -> Any:
+    return _with_gradients(functools.partial(attention, query, key))(cotangent, value, implementation=implementation)
+
+
 def _layer(a: jax.Array, b: jax.Array, bias: jax.Array, residual: jax.Array, implementation: str) -> jax.Array:
     """The addends are made as large as the product, or their absence would pass."""
     return gemm(a, b, bias=16 * bias, activation="gelu", residual=16 * residual, implementation=implementation)
@@ -169,6 +175,7 @@ def _other_calls() -> Iterator[_Call]:
     query, key = _normal(2, 1000, 8, 128), _normal(2, 1000, 2, 128)
     causal = functools.partial(attention, is_causal=True)
     yield _Call("attention, causal, and gradients", [query, query, key, key], _with_gradients(causal))
+    yield _Call("attention, and the values' gradient", [query, key, query, key], _with_value_gradient)
     yield _Call("attention, 64 queries", [_normal(1, 64, 2, 64), *[_normal(1, 32768, 2, 64)] * 2], attention)
     table = np.random.default_rng(0).permutation(512).reshape(2, 256).astype(np.int32)
     pages, lengths = _normal(512, 16, 2, 128), np.array([4096, 1001], np.int32)

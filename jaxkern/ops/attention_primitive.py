@@ -150,9 +150,8 @@ def _forward_jvp(policy: Policy, keywords: Keywords, tangents: Mapping[str, jax.
         parts.append(attention_reference.sink_tangent(*saved, tangents["sinks"])[: 1 + has_d_residual])
     sums = (functools.reduce(jnp.add, terms) for terms in zip(*parts, strict=True))
     changes = dict(zip(("output", "residual"), sums, strict=False))
-    if (
-        keywords.get("for_gradients") and changes
-    ):  # The shift counts as a constant, so the log of the sum changes alone.
+    if keywords.get("for_gradients") and changes:
+        # The shift counts as a constant, so the log of the sum changes alone.
         changes["stats"] = jnp.stack([jnp.zeros_like(changes["residual"]), changes["residual"]], axis=-1)
     names = result_names(keywords)
     return [found[name] for name in names], [changes.get(name) for name in names]

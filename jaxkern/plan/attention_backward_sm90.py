@@ -182,6 +182,7 @@ def _saved_constants(problem: AttentionBackwardProblem) -> Constants:
     batches = {name: broadcast_terms(array.shape[: len(batch)], batch) for name, array in arrays.items()}
     return Constants.of(
         value_size=problem.forward.value_size,
+        lanes_per_query=_TERMS_LANES,
         has_d_residual="d_residual" in arrays,
         **{f"{name}_batch": batches.get(name, ()) for name in (*_TERM_SOURCES, "d_output")},
     )

@@ -153,7 +153,7 @@ def plan_forward(tiling: Tiling, target: Target, short: ShortSchedule | None = N
         Output=result_constants(problem.out),
         Remainder=result_constants(problem.remainder, problem.for_gradients),
         LongSum=long_sum.constants(),
-        WeightSums=Constants.of(present=sums_weights, ones=arena.offset(_ONES.name) if sums_weights else 0),
+        WeightSums=Constants.of(present=sums_weights, columns=_ONES_COLUMNS, ones=arena.offset(_ONES.name)),
         Staging=staging.constants(arena),
         returns_residual=problem.return_residual,
         for_gradients=problem.for_gradients,

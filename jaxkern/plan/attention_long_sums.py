@@ -16,8 +16,9 @@ _FEWEST_TERMS = 512  # In a part. Shorter ones would cost more than a tenth of t
 def most_terms(problem: AttentionProblem, keys: int | None = None) -> int:
     """How many terms one accumulator may take. `keys` are those that a query sees, if the sum is the output.
 
-    A result may lose half of a rounding. But D = dO . O has to cancel against a sum in which the roundings of the keys'
-    weights average out. So an output that can be differentiated may lose only that average.
+    A result may lose half of a rounding. An output that can be differentiated may lose less, since its loss is an error
+    in D = dO . O, which all of a row's keys share. That must not exceed the errors of rounding their weights, which are
+    independent, and so average out to one rounding over the square root of their number.
     """
     is_differentiable = not (problem.is_paged or problem.query_starts)
     loss = _ROUNDING[problem.query.dtype] / (math.sqrt(max(keys, 4)) if keys and is_differentiable else 2)
@@ -35,18 +36,22 @@ class LongSum:
     columns: int
 
     @property
+    def _is_long(self) -> bool:
+        return self.terms > self.most_terms
+
+    @property
     def _cells(self) -> int:
         return self.columns // 8
 
     def declare(self, builder: PlanBuilder, ctas: int) -> Buffer | None:
         parts = Array((ctas, self._cells, self.threads, 4), "float32", 4)
-        return builder.scratch(parts) if self.terms > self.most_terms else None
+        return builder.scratch(parts) if self._is_long else None
 
     def constants(self) -> Constants:
         blocks = self.most_terms // self.block_terms
         groups = min(_MOST_GROUPS, blocks)
         return Constants.of(
-            present=self.terms > self.most_terms,
+            present=self._is_long,
             groups=groups,
             blocks_per_turn=blocks // groups,
             threads=self.threads,

@@ -85,8 +85,7 @@ def _exchange_bytes(tile: ShortTile) -> int:
     if tile.key_warps == 1:
         return 0
     halves = 1 if tile.used_rows <= WARP_ROWS // 2 else 2
-    cells = mma_size(tile.problem.value_size) // 8 + 1 + tile.problem.for_gradients
-    return tile.warps * halves * cells * LANES * 8
+    return tile.warps * halves * (mma_size(tile.problem.value_size) // 8 + 1) * LANES * 8
 
 
 def _keeps_output_in_l2(tile: ShortTile) -> bool:

@@ -291,7 +291,7 @@ class Tiling:
         }
 
     def _masks_below_zero(self) -> bool:
-        """Keys below zero would share the softmax. Queries below zero add nothing, unless their weights overflow."""
+        """Keys below zero would share the softmax. Queries below zero add nothing, unless ALiBi overflows them."""
         problem, after = self.problem, self.band[1]
         if self.transposed or self.on_grid:
             return not self.on_grid and problem.alibi_slopes is not None

@@ -20,6 +20,8 @@ struct Source {
 // `head` counts query heads or key heads, as the tile or block does. Rows that are not live may hold NaN.
 struct BlockOrigin {
   int batch, head, first, live_end, live_begin;
+
+  DEVICE bool is_live(u32 position) const { return position >= u32(live_begin) && position < live_end; }
 };
 
 template <class Layout>
@@ -63,7 +65,7 @@ DEVICE int source_row(const int* table, BlockOrigin at, u32 row) {
     const int page = __ldg(table + min(position / Pages::size, u32(Pages::per_sequence - 1)));
     found = min(max(page, 0), Layout::source_rows / Pages::size - 1) * Pages::size + position % Pages::size;
   }
-  return position >= u32(at.live_begin) && position < at.live_end ? found : Layout::source_rows;
+  return at.is_live(position) ? found : Layout::source_rows;
 }
 
 // Copies rows without TMA: 16 bytes for each lane, eight lanes to a panel's row.
@@ -138,7 +140,7 @@ class BoxedCopy {
   }
 
  private:
-  // The box that has rows on both sides of this one's start, or else BOXES.
+  // The box that is cut in two by a boundary just before `row`, or else BOXES.
   static DEVICE int box_cut_at(u32 row) { return row < Layout::rows && row % BOX_ROWS ? row / BOX_ROWS : BOXES; }
 
   DEVICE void copy_by_rows(Source from, BlockOrigin at, u32 to, int box, Barrier done) const {
@@ -146,7 +148,7 @@ class BoxedCopy {
     const int first = __shfl_sync(ALL_LANES, row_, box);
     NO_UNROLL for (u32 row = Copier::own_row(); row < BOX_ROWS; row += Copier::ROWS_AT_ONCE) {
       const u32 position = at.first + box * BOX_ROWS + row;
-      copier.copy(row, position >= u32(at.live_begin) && position < at.live_end ? first + row : Layout::source_rows);
+      copier.copy(row, at.is_live(position) ? first + row : Layout::source_rows);
     }
     Copier::hold(done);
   }
@@ -186,7 +188,7 @@ class GatheredCopy {
   u32 rows_[ROUNDS][1];
 };
 
-// Then the other rows become zeros.
+// True for the copies that put zeros in place of rows that are not live. One box for a whole block cannot.
 template <class Layout>
 constexpr bool READS_ONLY_LIVE_ROWS = Layout::Pages::present || Layout::box_rows < Layout::rows;
 

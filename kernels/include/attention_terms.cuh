@@ -32,7 +32,8 @@ struct BlockOfTerms {
   DEVICE const QueryTerms& at(u32 column) const { return of_head[min(first + column, u32(live_end - 1))]; }
 };
 
-// Both kinds of stage begin with what the threads subtract from the scores before anything else, which is mostly 0.
+// UNFOLDED is what threads subtract from the scores before anything else, and is mostly 0. It comes first in both kinds
+// of stage below, so that ColumnTermsRing can read it without knowing which it has.
 enum Term { UNFOLDED, SHIFT, D, TERMS };
 
 // A block's terms, for threads to read and subtract.
@@ -93,7 +94,8 @@ struct TermOperands {
     tma::fence_shared_accesses();
   }
 
-  // Halved, since an `unswizzled` row is read twice. The tensor cores subtract first, so they take the larger shift.
+  // Halved, since an `unswizzled` row is read twice. The tensor cores subtract before the threads do, and a large shift
+  // must go first. So where there is one, the two change places, and the threads subtract the small rest.
   DEVICE void set(u32 column, QueryTerms terms, ScoreScale<Plan> scale) {
     const float shift = terms.log2_shift * (scale.inverse_unit() * (1 / LOG2_E));
     const bool is_folded = terms.unfolded_shift == 0;

@@ -115,7 +115,7 @@ DEVICE float fast_exp2(float x) {
 
 DEVICE float fast_log(float x) {
   asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x * (1 / LOG2_E);
+  return __fmul_rn(x, 1 / LOG2_E);  // Never fused, so its bits do not depend on how many uses it has.
 }
 
 DEVICE float fast_reciprocal(float x) {

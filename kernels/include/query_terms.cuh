@@ -24,7 +24,8 @@ DEVICE i64 terms_index(u32 batch, u32 head, u32 query) {
 template <class Plan>
 struct TermSources {
   using Layout = typename Plan::Saved;
-  static constexpr int LANES_PER_QUERY = 4;  // As in a Fragment.
+  static constexpr int LANES_PER_QUERY = Layout::lanes_per_query;
+  static_assert(LANES_PER_QUERY == 4, "a query is a row of a Fragment");
   static constexpr int CHUNKS = Layout::value_size * sizeof(typename Plan::Element) / sizeof(uint4);
 
   const uint4 *output, *remainder;

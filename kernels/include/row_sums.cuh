@@ -5,8 +5,6 @@
 
 template <class T, class Layout>
 class RowSums {
-  static constexpr int COLUMNS = 8;
-
  public:
   // Called by one warp, before the CTA's threads meet. Eight rows of 16 bytes stand for the whole matrix.
   static DEVICE void init() {
@@ -34,5 +32,5 @@ class RowSums {
     DEVICE Descriptor descriptor(int) const { return Descriptor::unswizzled(arena(Layout::ones), 0, 0); }
   };
 
-  Fragment<COLUMNS> sums_;
+  Fragment<Layout::columns> sums_;
 };

@@ -43,7 +43,7 @@ struct Normaliser {
   DEVICE Normaliser(SoftmaxRow row, bool is_unseeing, float sink, ScoreScale<Plan> score_scale)
       : share(Plan::Dropout::gain), rounded_sum(row.rounded_sum) {
     stats = {row.shift, fast_log(row.sum)};
-    residual = row.shift * score_scale.unit() + stats.y;
+    residual = fmaf(row.shift, score_scale.unit(), stats.y);
     if constexpr (Plan::Sinks::present) {
       const float lead = sink - residual, lesser = __expf(-fabsf(lead)), growth = fast_log(1 + lesser);
       share *= (lead > 0 ? lesser : 1) * fast_reciprocal(1 + lesser);
@@ -97,8 +97,8 @@ class OnlineSoftmax {
     float log2_shifts[2];
     prepare_shifts(scores, log2_shifts, scale);
     UNROLL for (int half = 0; half < 2; ++half) {
-      float sum =
-          -0.f;  // Apart from the row's, which would lose small weights one by one. Adding -0 compiles to nothing.
+      // Summed apart from the row's, which would lose small weights one by one. Adding -0 compiles to nothing.
+      float sum = -0.f;
       scores.for_each(half, [&](float& x, int) { sum += x = scale.weight(x, log2_shifts[half]); });
       rows_[half].sum += sum;
     }
@@ -140,7 +140,7 @@ class OnlineSoftmax {
     UNROLL for (int half = 0; half < 2; ++half) rows_[half].sum += sums[half];
   }
 
-  // The same for one value of each row.
+  // What `rescale` does, for one value of each row.
   DEVICE float2 rescaled(float2 x) const { return {x.x * correction_[0], x.y * correction_[1]}; }
 
   // Takes each row's sum of a block's rounded weights, before dropout and under the present shifts.

@@ -158,8 +158,8 @@ def test_a_forced_forward_plan_matches_the_oracle(case):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", list(FORWARD.values())[3::2], ids=list(FORWARD)[3::2])
-def test_a_forced_forward_plan_saves_for_the_gradients_and_keeps_its_bits(case):
-    """Under equal values the mean is exact, whatever the weights and however they are rounded."""
+def test_a_forced_plan_saves_for_the_gradients(case):
+    """The output keeps its bits. Under equal values the mean is exact, however the weights are rounded."""
     query, key, value, *others = case.operands()
     value = np.where(np.isnan(value), value, value[:, :1])
     output, residual, remainder, stats = run(case.plan(for_gradients=True), query, key, value, *others)

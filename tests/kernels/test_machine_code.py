@@ -126,7 +126,7 @@ FORWARDS = {
 
 @pytest.mark.parametrize("case", smoke(FORWARDS, "two consumers, listed"))
 @pytest.mark.costly(2)
-def test_attention_compiles_cleanly_and_has_an_atomic_only_to_claim_tiles(case, disassemble):
+def test_attention_compiles_cleanly_and_has_atomics_only_to_claim_tiles_or_for_long_sums(case, disassemble):
     problem, rows, columns = FORWARDS[case]
     (launch,) = plan_forward(Tiling(problem, problem.batch, rows, columns), H100).launches
     order = constants(launch).Order
@@ -134,7 +134,7 @@ def test_attention_compiles_cleanly_and_has_an_atomic_only_to_claim_tiles(case, 
     sass = disassemble(launch)
     assert "UTMASTG" in sass
     assert "MUFU.EX2" in sass
-    assert has_atomics(sass) == order.counted
+    assert has_atomics(sass) == (order.counted or constants(launch).LongSum.present)
 
 
 def decoding(queries, head_size=128, heads=32, **options):
@@ -172,7 +172,7 @@ BACKWARDS = {
 @pytest.mark.costly(1)
 def test_the_chosen_backward_sweeps_compile_cleanly_and_sum_without_atomics(case, disassemble):
     forward, names = BACKWARDS[case]
-    _, *sweeps = chosen_plan(backward(forward)).launches
+    sweeps = chosen_plan(backward(forward)).launches
     for launch, name in zip(sweeps, names, strict=True):
         assert f"_{name}_" in launch.kernel.name
         sass = disassemble(launch)

@@ -115,7 +115,7 @@ def test_a_deterministic_bias_gradient_gives_all_tiles_that_share_a_place_to_one
     problem = replace(backward(replace(attention(1024, 1024, batch=6, heads=4), bias=bias)), d_bias=bias)
     plan = plan_backward(problem, H100, best_sweeps(problem, H100), deterministic=True)
     tiles_per_sequence = 4 * 1024 // 128
-    table = np.reshape(plan.tables[0], (-1, plan.launches[1].grid[0]))
+    table = np.reshape(plan.tables[0], (-1, plan.launches[0].grid[0]))
     turns, ctas = np.nonzero(table < 6 * tiles_per_sequence)
     assert sorted(table[turns, ctas]) == list(range(6 * tiles_per_sequence))
     assert len(set(zip(table[turns, ctas] % tiles_per_sequence, ctas, strict=True))) == tiles_per_sequence

@@ -11,7 +11,7 @@ from hypothesis import given
 from jaxkern.plan.launch import Clear, Pointer, TensorMap
 from jaxkern.plan.plan import Transpose
 from jaxkern.plan.problem import MAX_AXIS, GemmProblem
-from tests.plan.problems import H100, array, attention, backward, chosen_plan, constants, gemm
+from tests.plan.problems import H100, array, attention, backward, chosen_plan, constants, decide, gemm
 from tests.plan.strategies import attention_problems, backward_problems, examples, gemm_problems, targets
 
 REGISTERS_OF_AN_SM = 65536
@@ -135,9 +135,23 @@ def test_any_attention_gets_a_sound_plan_whose_tiles_cover_the_queries(problem, 
     if "short" in plan.launches[0].kernel.name:  # test_short_plans.py checks its tiles.
         assert sum(each.bytes for each in plan.scratch) <= MOST_PARTS_BYTES_PER_SM * target.sm_count
         return
-    assert sum(each.bytes for each in plan.scratch) <= 4
     (launch,) = plan.launches
+    kernel = constants(launch)
+    long_sums = kernel.LongSum.present * target.sm_count * kernel.tile_rows * kernel.Output.columns * 4
+    assert sum(each.bytes for each in plan.scratch) <= 4 + long_sums
     assert_tiles_cover_the_rows(launch, problem.queries, problem.batch[0] * problem.heads)
+
+
+@examples(100)
+@given(attention_problems(), targets)
+def test_gradients_change_no_tile_and_so_no_bit_of_the_output(problem, target):
+    plain, saving = (sound_plan(replace(problem, for_gradients=each), target) for each in (False, True))
+    assert plain.summary.partition(", tiles")[0] == saving.summary.partition(", tiles")[0]
+
+
+def test_gradients_leave_room_for_the_largest_exchange_of_short_queries():
+    problem = attention(32, 4096, 256, batch=4, heads=8)
+    assert {decide(replace(problem, for_gradients=each)).rule for each in (False, True)} == {"sm90_middling"}
 
 
 @examples(100)

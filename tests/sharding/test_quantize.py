@@ -1,5 +1,7 @@
 """`quantize` on meshes, over an opaque kernel: its results, its local shapes and its collectives."""
 
+from types import SimpleNamespace
+
 import jax
 import numpy as np
 import pytest
@@ -23,7 +25,12 @@ def shapes(monkeypatch):
     """Puts the oracle in a custom call in place of the kernel. Gives the shapes that it is called on."""
     seen = set()
 
-    def run_plan(problem, *operands, **_):
+    def choose(problem, *_):
+        return Decision("opaque", "cuda", SimpleNamespace(problem=problem, launches=()), {})
+
+    def run_plan(plan, *operands, **_):
+        problem = plan.problem
+
         def kernel(x, spans=None):
             seen.add(x.shape)
             grouped = x
@@ -37,7 +44,7 @@ def shapes(monkeypatch):
         return host_call(kernel, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in problem.results.values()], *operands)
 
     monkeypatch.setattr(primitive, "run_plan", run_plan)
-    monkeypatch.setattr(QUANTIZE_RULES, "choose", lambda problem, *_: Decision("opaque", "cuda", problem, {}))
+    monkeypatch.setattr(QUANTIZE_RULES, "choose", choose)
     return seen
 
 
