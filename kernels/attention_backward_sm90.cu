@@ -119,11 +119,36 @@ DEVICE Derivative derivative(float capped, float score, QueryTerms terms, float 
   return {is_kept ? weight : 0, weight * ((is_kept ? d_weight : 0) * Plan::Dropout::gain - terms.d)};
 }
 
+// The long sums of both sides, which end their parts together.
+class LongSums {
+  using KeySide = KeySideGradient::Accumulator;
+  using ValueSide = ValueSideGradient::Accumulator;
+
+ public:
+  DEVICE explicit LongSums(float4* scratch) : key_side_(scratch), value_side_(scratch, KEY_SIDE ? KeySide::PAIRS : 0) {}
+
+  // After each block. False if the next products must overwrite the accumulators.
+  DEVICE bool count_block(KeySide& key_side, ValueSide& value_side) {
+    if (!(key_side_.ends_part() & value_side_.ends_part())) return true;
+    if constexpr (KEY_SIDE) key_side_.move_out(key_side);
+    if constexpr (VALUE_SIDE) value_side_.move_out(value_side);
+    return false;
+  }
+
+  DEVICE void finish(KeySide& key_side, ValueSide& value_side) const {
+    if constexpr (KEY_SIDE) key_side_.finish(key_side);
+    if constexpr (VALUE_SIDE) value_side_.finish(value_side);
+  }
+
+ private:
+  LongSum<Plan, Plan::KeySideGradient::columns> key_side_;
+  LongSum<Plan, Plan::ValueSideGradient::columns> value_side_;
+};
+
 class Consumer {
   using Block = Fragment<Plan::block_columns>;
   using RoundedBlock = Packed<Element, Plan::block_columns>;
   static constexpr bool CHECKS_SHIFTS = ScoreScale<Plan>::CHECKS_SHIFTS;
-  static constexpr int VALUE_SIDE_CELL = KEY_SIDE ? Plan::KeySideGradient::columns / 8 : 0;  // Of a LongSum.
   enum class Place { FIRST_OF_ALL, FIRST_OF_TILE, LATER };
 
  public:
@@ -147,26 +172,23 @@ class Consumer {
   DEVICE void run_tiles(float4* long_sum_parts) {
     step<Place::FIRST_OF_ALL>(false);
     while (true) {
-      LongSum<Plan> long_sum(long_sum_parts);
+      LongSums long_sums(long_sum_parts);
       bool accumulate = false;
-      NO_UNROLL for (; !block_.is_last(); accumulate = true) {
+      NO_UNROLL while (!block_.is_last()) {
         block_.advance();
         step<Place::LATER>(accumulate);
-        if (long_sum.count_block()) {
-          if constexpr (KEY_SIDE) long_sum.move_out(key_side_);
-          if constexpr (VALUE_SIDE) long_sum.move_out(value_side_, VALUE_SIDE_CELL);
-        }
+        accumulate = long_sums.count_block(key_side_, value_side_);
       }
       score_gradients_.store(gradients_.of_scores, patch());
       const Rows finished = rows_;
       if (!open_tile()) {
         start_gradients(accumulate);
         finish_gradients<0>();
-        store(finished, long_sum);
+        store(finished, long_sums);
         break;
       }
       step<Place::FIRST_OF_TILE>(accumulate);
-      store(finished, long_sum);
+      store(finished, long_sums);
     }
     staging_.finish();
   }
@@ -333,11 +355,8 @@ class Consumer {
     if (VALUE_SIDE) wgmma::pin(value_side_), value_side_columns_.release(value_side_columns_.stage_before());
   }
 
-  DEVICE void store(Rows rows, const LongSum<Plan>& long_sum) {
-    if (long_sum.has_parts()) {
-      if constexpr (KEY_SIDE) long_sum.add_to(key_side_);
-      if constexpr (VALUE_SIDE) long_sum.add_to(value_side_, VALUE_SIDE_CELL);
-    }
+  DEVICE void store(Rows rows, const LongSums& long_sums) {
+    long_sums.finish(key_side_, value_side_);
     const int live_begin = Plan::transposed ? first_live_key<Plan>(arrays_, rows.batch) : 0;
     const auto is_dead = [&](int half) {
       const int row = rows.first + warp_ * WARP_ROWS + Block::row(half);

@@ -87,6 +87,7 @@ DEVICE void produce(const TensorMap& q, Source k, Source v, const ScoreArrays& a
 
 class Consumer {
   using Softmax = OnlineSoftmax<Plan>;
+  using LongOutputSum = LongWeightedSum<Plan, Plan::Output::columns>;
   template <bool FIRST>
   static constexpr bool SPECULATES = Plan::speculates && !FIRST;  // A tile's first block sets the shifts.
 
@@ -104,12 +105,12 @@ class Consumer {
     weights_.assign(scores_);
 
     while (true) {
-      LongWeightedSum<Plan> long_sum(long_sum_parts);
+      LongOutputSum long_sum(long_sum_parts);
       bool accumulate = false;
-      NO_UNROLL for (; !block_.is_last(); accumulate = true) {
+      NO_UNROLL while (!block_.is_last()) {
         block_.advance();
         step<false>(accumulate);
-        if (long_sum.count_block()) long_sum.move_out(sums_, softmax_.shifts(), scale_of(rows_));
+        accumulate = long_sum.count_block(sums_, softmax_.shifts(), scale_of(rows_));
       }
       finished_ = rows_;
       const float2 shifts = softmax_.shifts();
@@ -225,8 +226,8 @@ class Consumer {
     }
   }
 
-  DEVICE void store(const LongWeightedSum<Plan>& long_sum, float2 shifts) {
-    if (long_sum.has_parts()) long_sum.add_to(sums_, shifts, scale_of(finished_));
+  DEVICE void store(const LongOutputSum& long_sum, float2 shifts) {
+    long_sum.finish(sums_, shifts, scale_of(finished_));
     if (!Output::has_rows(finished_, warp_)) return;
     const RowScale scales[2] = {normalisers_[0].scale, normalisers_[1].scale};
     UNROLL for (int column = 0; column < Plan::Output::columns; column += Output::Stage::COLUMNS) {

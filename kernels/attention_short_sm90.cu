@@ -161,7 +161,7 @@ class Consumer {
       const ScoreScale<Plan> scale = results.scale(piece.tile);
       const ShortScores<Plan> rules(piece, row_warp_ * WARP_ROWS, arrays, scale);
       Softmax softmax;
-      LongWeightedSum<Plan> long_sum(long_sum_parts);
+      LongWeightedSum<Plan, Plan::Values::depth> long_sum(long_sum_parts);
       Sums sums = {};
       NO_UNROLL for (int block = 0; block < blocks; ++block) {
         const int first_key = piece.keys.begin + block * Plan::block_keys + first_of_share();
@@ -173,10 +173,10 @@ class Consumer {
         rules.drop(scores, first_key);
         softmax.rescale(sums);
         add_values(sums, scores, block == blocks - 1 || (Plan::DeadKeys::present && block == 0));
-        if (long_sum.count_block()) long_sum.move_out(sums, softmax.shifts(), scale);
+        if (!long_sum.count_block(sums, softmax.shifts(), scale)) sums = {};
       }
       queries_.release_by_warp_and_advance();
-      if (long_sum.has_parts()) long_sum.add_to(sums, softmax.shifts(), scale);
+      long_sum.finish(sums, softmax.shifts(), scale);
 
       SoftmaxRow totals[2] = {softmax.total(0), softmax.total(1)};
       if constexpr (Plan::key_warps > 1) {

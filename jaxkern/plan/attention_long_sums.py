@@ -9,7 +9,6 @@ from jaxkern.plan.problem import Array, AttentionProblem
 
 _LOSS_PER_TERM = 2.0**-27  # A sum of n terms of one sign comes out n times this too small. Measured on an H100.
 _ROUNDING = {"bfloat16": 2.0**-8, "float16": 2.0**-11, "float32": 2.0**-11}  # float32 is multiplied as tf32.
-_MOST_GROUPS = 4
 _FEWEST_TERMS = 512  # In a part. Shorter ones would cost more than a tenth of the time.
 
 
@@ -48,12 +47,9 @@ class LongSum:
         return builder.scratch(parts) if self._is_long else None
 
     def constants(self) -> Constants:
-        blocks = self.most_terms // self.block_terms
-        groups = min(_MOST_GROUPS, blocks)
         return Constants.of(
             present=self._is_long,
-            groups=groups,
-            blocks_per_turn=blocks // groups,
+            part_blocks=self.most_terms // self.block_terms,
             threads=self.threads,
             cells=self._cells,
         )

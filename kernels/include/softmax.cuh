@@ -211,29 +211,29 @@ class OnlineSoftmax {
 };
 
 // A long sum of weighted values, whose shifts may move between its parts.
-template <class Plan>
-class LongWeightedSum : public LongSum<Plan> {
+template <class Plan, int COLUMNS>
+class LongWeightedSum {
  public:
-  using LongSum<Plan>::LongSum;
+  DEVICE explicit LongWeightedSum(float4* scratch) : sum_(scratch) {}
 
-  template <int COLUMNS>
-  DEVICE void move_out(Fragment<COLUMNS>& sums, float2 shifts, ScoreScale<Plan> scale) {
-    if (this->turns() > 1 && __any_sync(ALL_LANES, shifts.x != stored_.x || shifts.y != stored_.y)) {
-      this->rescale(factors_to(shifts, scale));
-    }
-    stored_ = shifts;
-    LongSum<Plan>::move_out(sums);
+  // After each block, with the shifts that the sums are now under. False if the next product must overwrite them.
+  DEVICE bool count_block(Fragment<COLUMNS>& sums, float2 shifts, ScoreScale<Plan> scale) {
+    if (!sum_.ends_part()) return true;
+    sum_.move_out(sums, factors_to(shifts, scale));
+    moved_out_under_ = shifts;
+    return false;
   }
 
-  template <int COLUMNS>
-  DEVICE void add_to(Fragment<COLUMNS>& sums, float2 shifts, ScoreScale<Plan> scale) const {
-    LongSum<Plan>::add_to(sums, 0, factors_to(shifts, scale));
+  DEVICE void finish(Fragment<COLUMNS>& sums, float2 shifts, ScoreScale<Plan> scale) const {
+    sum_.finish(sums, factors_to(shifts, scale));
   }
 
  private:
   DEVICE float2 factors_to(float2 shifts, ScoreScale<Plan> scale) const {
-    return {SoftmaxRow{stored_.x}.factor_to(shifts.x, scale), SoftmaxRow{stored_.y}.factor_to(shifts.y, scale)};
+    const SoftmaxRow before[2] = {{moved_out_under_.x}, {moved_out_under_.y}};
+    return {before[0].factor_to(shifts.x, scale), before[1].factor_to(shifts.y, scale)};
   }
 
-  float2 stored_;  // The shifts that the stored sums are under.
+  LongSum<Plan, COLUMNS> sum_;
+  float2 moved_out_under_ = {minus_infinity(), minus_infinity()};
 };
