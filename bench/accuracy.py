@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
+from numpy.typing import NDArray
 
 import jaxkern
 from bench import errors, trained
@@ -132,10 +133,16 @@ def _row(name: str, case: Comparison, futures: Mapping[str, Future[Results]]) ->
         except Exception as error:
             found[who] = Accuracy(refusal=failed(who, error)["failure"].splitlines()[0])
             continue
-        is_over = np.any([own[x] > bounds[x] for x in own], axis=0)
+        is_over = _any_by_query_head([own[x] > bounds[x] for x in own])
         worst = {x: float(f"{error.max():.3g}") if np.isfinite(error).all() else None for x, error in own.items()}
         found[who] = Accuracy(errors=worst, over_bound=int(is_over.sum()), checked=int(is_over.size))
     row = Row(name=name, accuracy=found)
     if faulty := [who for who in found if who in OURS and ("refusal" in found[who] or found[who]["over_bound"])]:
         row["failure"] = "; ".join(f"{who}: {found[who].get('refusal', 'over the bound')}" for who in faulty)
     return row
+
+
+def _any_by_query_head(flags: Sequence[NDArray[np.bool_]]) -> NDArray[np.bool_]:
+    """Each is `[B, heads]` or a scalar. A flag of dK or dV counts for each query head that shares the key head."""
+    most = max(x.size for x in flags)
+    return np.asarray(np.any([np.repeat(x, most // x.size) for x in flags], axis=0))

@@ -47,6 +47,16 @@ def test_a_peer_may_refuse_or_be_wrong_but_jaxkern_may_not():
     assert "Triton 0." in report.progress_line(rows["peers"], "A card")
 
 
+def test_a_wrong_key_head_counts_for_each_query_head_that_shares_it():
+    call = hard_inputs.normal_values()
+    doubled = {name: getattr(call, name).repeat(2, axis=2) for name in ("query", "d_output")}
+    case = accuracy.attention(dataclasses.replace(call, **doubled), by_head=True)
+    results = case.stock()
+    wrong = results | {"dK": results["dK"].at[:, :, 1].multiply(1.5)}
+    (row,) = accuracy.rows({"grouped": lambda: with_contenders(case, cuDNN=lambda: wrong)})
+    assert [(found["over_bound"], found["checked"]) for found in row["accuracy"].values()] == [(0, 4)] * 3 + [(2, 4)]
+
+
 @pytest.mark.usefixtures("cudnn_on_xla")
 def test_each_contender_runs_under_its_own_name(monkeypatch):
     monkeypatch.setitem(accuracy.OURS, "CUDA", "xla")
