@@ -3,7 +3,7 @@
 import collections
 import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -108,28 +108,32 @@ def rows(cases: Mapping[str, Callable[[], Comparison]] = CASES) -> Iterator[Row]
             continue
         runs = {"exact": case.exact, **case.contenders}
         started[name] = case, {who: threads[who, case.programs].submit(run) for who, run in runs.items()}
+    for thread in threads.values():
+        thread.shutdown()
     for name, (case, futures) in started.items():
         try:
             yield _row(name, case, futures)
         except Exception as error:
             yield failed(name, error)
-    for thread in threads.values():
-        thread.shutdown()
+
+
+def _settled(future: Future[Results], run: Run) -> Results:
+    """One thread can spoil another's capture of a CUDA graph, so a run that failed in the runtime is repeated alone."""
+    return run() if isinstance(future.exception(), jax.errors.JaxRuntimeError) else future.result()
 
 
 def _row(name: str, case: Comparison, futures: Mapping[str, Future[Results]]) -> Row:
     """A peer may refuse an input or exceed the bound. If jaxkern does either, the row is a failure."""
-    wait(futures.values())  # The bound's program is stock's, which must not be compiled twice.
-    exact = futures["exact"].result()
+    exact = _settled(futures["exact"], case.exact)
 
     def errors_of(results: Results) -> dict[str, Any]:
         return {x: errors.error(results[x], exact[x], by_head=case.by_head) for x in case.compared}
 
     bounds = {x: errors.bound(error, case.dtype) for x, error in errors_of(case.stock()).items()}
     found: dict[str, Accuracy] = {}
-    for who in case.contenders:
+    for who, run in case.contenders.items():
         try:
-            own = errors_of(futures[who].result())
+            own = errors_of(_settled(futures[who], run))
         except Exception as error:
             found[who] = Accuracy(refusal=failed(who, error)["failure"].splitlines()[0])
             continue
