@@ -58,10 +58,10 @@ class Launch:
     Attributes:
         kind: "call" for a custom call of jaxkern's, "copy" for anything that only moves an array, "collective", or
             "xla" for any other kernel.
-        name: A call's first kernel, a collective's operation, or else XLA's name for the instruction.
+        name: A call's first kernel, a collective's operation, "cublas", or else XLA's name for the instruction.
         written_bytes: The size of its results. An update in place counts only the part that it writes.
         repeats: The product of the known trip counts of the loops around it.
-        slices: How many operands a call reads in place, as parts of larger arrays.
+        slices: How many operands a call or cuBLAS reads in place, as parts of larger arrays.
         updates: How many results it writes likewise.
     """
 
@@ -220,13 +220,13 @@ def _describe(name, instructions, root, scope, repeats):
     # Scalars are offsets and loop counters.
     opcodes = [x.opcode.removesuffix("-start") for x in instructions if x.opcode not in _NO_WORK and x.bytes > 8]
     written = _written_bytes(root, scope)
+    in_place = opcodes.count("slice") + opcodes.count("dynamic-slice"), opcodes.count("dynamic-update-slice")
     for x in instructions:
         if f'custom_call_target="{TARGET}"' in x.rest:
             kernel = re.search(r'strings = "(.*?)sm_\d', x.rest)
-            slices = opcodes.count("slice") + opcodes.count("dynamic-slice")
-            return Launch(
-                "call", kernel[1] if kernel else name, written, repeats, slices, opcodes.count("dynamic-update-slice")
-            )
+            return Launch("call", kernel[1] if kernel else name, written, repeats, *in_place)
+        if 'custom_call_target="__cublas' in x.rest:
+            return Launch("xla", "cublas", written, repeats, *in_place)
     if (opcode := root.opcode.removesuffix("-start")) in _COLLECTIVES:
         return Launch("collective", opcode, written, repeats)
     return Launch("copy" if opcodes and set(opcodes) <= _MOVES else "xla", name, written, repeats)

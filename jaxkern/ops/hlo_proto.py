@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 # Fields of HloModuleProto, HloComputationProto and HloInstructionProto,
 _COMPUTATIONS, _HOST_PROGRAM_SHAPE, _ENTRY_ID = 3, 4, 6
 _INSTRUCTIONS, _COMPUTATION_ID, _ROOT_ID = 2, 5, 6
-_NAME, _OPCODE, _SHAPE, _PARAMETER_NUMBER, _TUPLE_INDEX = 1, 2, 3, 9, 13
+_NAME, _OPCODE, _SHAPE, _METADATA, _PARAMETER_NUMBER, _TUPLE_INDEX = 1, 2, 3, 7, 9, 13
 _SLICE_DIMENSIONS, _TARGET, _ID, _OPERAND_IDS, _CONTROL_PREDECESSOR_IDS = 17, 28, 35, 36, 37
 # and of ProgramShapeProto, ShapeProto, LayoutProto and SliceDimensions.
 _PARAMETERS, _RESULT = 1, 2
@@ -108,6 +108,10 @@ class Instruction:
     @property
     def slice_starts(self) -> list[int]:
         return [Message(axis).integer(_START) for axis in self.proto.strings(_SLICE_DIMENSIONS)]
+
+    def is_in(self, scope: str) -> bool:
+        """Whether it was traced under that `jax.named_scope`."""
+        return scope.encode() in self.proto.string(_METADATA)
 
     def set_operands(self, operands: "Sequence[Instruction]") -> None:
         for operand in self.operands:

@@ -8,6 +8,9 @@ if such a result has another use.
 It does not look through an optimization barrier, and `runtime/call.py` puts one on every operand and result. That is
 always right, and costs a copy wherever there is a slice. Only the whole program shows which slices are safe, so this
 pass takes their barriers away. XLA runs it after partitioning and inlining, and before it assigns layouts.
+
+The same fusion, with the same omissions, feeds cuBLAS. Barriers all round the XLA references would keep them from
+fusing with the rest of the program, so they have none, and the pass adds one at each unsafe slice of theirs.
 """
 
 import math
@@ -18,8 +21,12 @@ from jaxkern.ops.hlo_proto import Computation, Instruction, Module
 from jaxkern.plan.launch import BUFFER_ALIGNMENT
 from jaxkern.runtime.launcher import TARGET
 
+REFERENCE_SCOPE = "jaxkern_reference"  # The `jax.named_scope` by which the pass knows a reference's products.
+
 _BARRIER, _ELEMENT = "opt-barrier", "get-tuple-element"
 _SLICES = ("slice", "dynamic-slice")
+# XLA may fold these into a call of cuBLAS, as a scale, a bias, an activation or a layout.
+_EPILOGUE = ("add", "clamp", "convert", "divide", "maximum", "multiply", "reshape", "tanh", "transpose")
 
 
 def register() -> None:
@@ -28,7 +35,7 @@ def register() -> None:
 
 def _run(serialized: bytes) -> bytes | None:
     """Returns None if there is nothing to change."""
-    if TARGET.encode() not in serialized:
+    if TARGET.encode() not in serialized and REFERENCE_SCOPE.encode() not in serialized:
         return None
     module = Module(serialized)
     is_changed = False
@@ -44,6 +51,11 @@ def _run(serialized: bytes) -> bytes | None:
             is_changed = True
         for element in list(_slices_behind_barriers(computation)):
             computation.take_out_of_barrier(element)
+            is_changed = True
+    for computation in module.computations_with(REFERENCE_SCOPE.encode()):
+        products = [x for x in computation.instructions if x.opcode.endswith("dot") and x.is_in(REFERENCE_SCOPE)]
+        for part in dict.fromkeys(part for product in products for part in _unsafe_parts(product)):
+            computation.add_barrier(part)
             is_changed = True
     return bytes(module) if is_changed else None
 
@@ -88,6 +100,27 @@ def _safe_writes(call: Instruction, late: set[Instruction]) -> Iterator[tuple[In
         if part is chain[-2] and is_independent and _is_aligned(part, target):
             used.add(origin)
             yield chain[0], chain[1]
+
+
+def _unsafe_parts(product: Instruction) -> Iterator[Instruction]:
+    """The misaligned slices that a product or its epilogue reads, and the results that must not go into their array.
+
+    A `scatter` may yet become an update at any offset.
+    """
+    used = set(map(_origin, product.operands))
+    fused = [product]
+    for x in fused:
+        sources = (source for operand in x.operands for source in _sources(operand) if source.opcode in _SLICES)
+        yield from (part for part in sources if not _is_aligned(part, part.operands[0], part.slice_starts))
+        for user in x.users:
+            if user.opcode in _EPILOGUE and user not in fused:
+                fused.append(user)
+            elif user.opcode == "scatter" and x is not user.operands[0]:
+                yield x
+            elif user.opcode == "dynamic-update-slice" and x is user.operands[1]:
+                target = user.operands[0]
+                if _origin(target) in used or not _is_aligned(x, target):
+                    yield x
 
 
 def _slices_behind_barriers(computation: Computation) -> Iterator[Instruction]:

@@ -25,6 +25,7 @@ from jaxkern.ops.arguments import check_shape
 from jaxkern.ops.arrays import is_narrow_float, padded_shape
 from jaxkern.ops.auto_mesh import partitioned
 from jaxkern.ops.dots import Place, traced_for
+from jaxkern.ops.in_place import REFERENCE_SCOPE
 from jaxkern.ops.layout import Layout
 from jaxkern.ops.options import Options, current_options
 from jaxkern.ops.sharding import Bind, ShardedCall, Sharding
@@ -340,7 +341,8 @@ class Operation(Transformable, Generic[P]):
     def run_reference(self, call: Call, *operands: jax.Array) -> list[jax.Array]:
         is_invariant = call.policy.options.batch_invariant and not self.problem(operands, call).is_empty
         reference = self._invariant_reference if is_invariant else self._reference
-        return list(reference(**self._full_keywords(operands, call)))
+        with jax.named_scope(REFERENCE_SCOPE):
+            return list(reference(**self._full_keywords(operands, call)))
 
     def _outline(self, call: Call, *operands: jax.Array) -> Results:
         if self._quick_outline is None:
@@ -350,7 +352,8 @@ class Operation(Transformable, Generic[P]):
     def _run_in_xla(self, call: Call, *operands: jax.Array) -> Results:
         if self._fast_reference is None or call.policy.options.batch_invariant:
             return self.run_reference(call, *operands)
-        return self._fast_reference(**self._full_keywords(operands, call))
+        with jax.named_scope(REFERENCE_SCOPE):
+            return self._fast_reference(**self._full_keywords(operands, call))
 
     def run_on_layout(self, call: Call, *operands: jax.Array) -> Results:
         """A call that has a layout, as a `shard_map` of one that has none."""

@@ -42,6 +42,14 @@ def test_products_of_chunks_in_place(implementation):
     oracle.assert_gemm_close(result[:, ::7], x[:, ::7], w)
 
 
+def test_a_product_in_place_whose_rows_take_several_waves(implementation):
+    rows, width = on_gpu((4096, 8192), (64, 64))
+    x, w = np.asarray(oracle.normal((2, rows, width))), oracle.normal((width, width), seed=1)
+    multiply = functools.partial(jaxkern.gemm, implementation=implementation)
+    result = jax.jit(lambda x, w: x.at[1].set(multiply(x[1], w)), donate_argnums=0)(jnp.array(x), w)
+    oracle.assert_gemm_close(np.asarray(result)[1, ::127, ::31], x[1, ::127], w[:, ::31])
+
+
 def check_odd_slices(implementation):
     for name, (function, operands) in programs.calls(implementation).items():
         sliced, flats = programs.on_slices(function, operands, offset=1)
@@ -49,6 +57,10 @@ def check_odd_slices(implementation):
         jax.tree.map(oracle.assert_same_bits, result, jax.jit(function)(*operands))
         if name == "gemm":
             oracle.assert_gemm_close(result, *operands[:2], bias=operands[2], residual=operands[3])
+
+    a, b = (np.asarray(oracle.normal(shape, np.float16)) for shape in on_gpu([(568, 528), (528, 1984)], [(64, 64)] * 2))
+    sliced, flats = programs.on_slices(functools.partial(jaxkern.gemm, implementation=implementation), [a, b], offset=3)
+    oracle.assert_gemm_close(jax.jit(sliced)(*flats), a, b)  # cuBLAS refuses this one if it is misaligned.
 
     flat, w = np.asarray(oracle.normal((128 * 64 + 2,))), oracle.normal((64, 64), seed=1)
     windows = functools.partial(programs.multiply_windows, rows=128, implementation=implementation)
