@@ -25,6 +25,7 @@ REFERENCE_SCOPE = "jaxkern_reference"  # The `jax.named_scope` by which the pass
 
 _BARRIER, _ELEMENT = "opt-barrier", "get-tuple-element"
 _SLICES = ("slice", "dynamic-slice")
+_PRODUCTS = ("dot", "ragged-dot")
 # XLA may fold these into a call of cuBLAS, as a scale, a bias, an activation or a layout.
 _EPILOGUE = ("add", "clamp", "convert", "divide", "maximum", "multiply", "reshape", "tanh", "transpose")
 
@@ -53,8 +54,9 @@ def _run(serialized: bytes) -> bytes | None:
             computation.take_out_of_barrier(element)
             is_changed = True
     for computation in module.computations_with(REFERENCE_SCOPE.encode()):
-        products = [x for x in computation.instructions if x.opcode.endswith("dot") and x.is_in(REFERENCE_SCOPE)]
-        for part in dict.fromkeys(part for product in products for part in _unsafe_parts(product)):
+        products = [x for x in computation.instructions if x.opcode in _PRODUCTS and x.is_in(REFERENCE_SCOPE)]
+        unsafe = {part for product in products for part in _unsafe_parts(product)}
+        for part in sorted(unsafe, key=lambda x: x.id):  # Every host must make the same program.
             computation.add_barrier(part)
             is_changed = True
     return bytes(module) if is_changed else None
@@ -103,24 +105,21 @@ def _safe_writes(call: Instruction, late: set[Instruction]) -> Iterator[tuple[In
 
 
 def _unsafe_parts(product: Instruction) -> Iterator[Instruction]:
-    """The misaligned slices that a product or its epilogue reads, and the results that must not go into their array.
-
-    A `scatter` may yet become an update at any offset.
-    """
-    used = set(map(_origin, product.operands))
-    fused = [product]
-    for x in fused:
-        sources = (source for operand in x.operands for source in _sources(operand) if source.opcode in _SLICES)
-        yield from (part for part in sources if not _is_aligned(part, part.operands[0], part.slice_starts))
-        for user in x.users:
-            if user.opcode in _EPILOGUE and user not in fused:
-                fused.append(user)
-            elif user.opcode == "scatter" and x is not user.operands[0]:
-                yield x
-            elif user.opcode == "dynamic-update-slice" and x is user.operands[1]:
-                target = user.operands[0]
-                if _origin(target) in used or not _is_aligned(x, target):
-                    yield x
+    """The slices that cuBLAS would read misaligned, and the results that it would write so, or over what it reads."""
+    fused = _dependents({product}, _EPILOGUE)
+    inputs = {operand for x in fused for operand in x.operands} - fused
+    slices = (source for x in inputs for source in _sources(x) if source.opcode in _SLICES)
+    yield from (part for part in slices if not _is_aligned(part, part.operands[0], part.slice_starts))
+    used = set(map(_origin, inputs))
+    for update in {user for x in fused for user in x.users}:
+        if update.opcode == "dynamic-update-slice":
+            target, part, *_ = update.operands
+            if part in fused and (_origin(target) in used or not _is_aligned(part, target)):
+                yield part
+        elif update.opcode == "scatter":  # With one index, it may yet become an update at any offset.
+            indices, part = update.operands[-2:]
+            if part in fused and math.prod(indices.shape[:-1]) == 1:
+                yield part
 
 
 def _slices_behind_barriers(computation: Computation) -> Iterator[Instruction]:
@@ -157,9 +156,10 @@ def _readers(x: Instruction) -> list[Instruction]:
     return [reader for user in x.users for reader in (_readers(user) if user.opcode == "reshape" else [user])]
 
 
-def _dependents(instructions: set[Instruction]) -> set[Instruction]:
+def _dependents(instructions: set[Instruction], opcodes: Sequence[str] = ()) -> set[Instruction]:
+    """These and all that is computed from them; with `opcodes`, by those operations alone."""
     found, newest = set(instructions), instructions
-    while newest := {user for x in newest for user in x.users} - found:
+    while newest := {user for x in newest for user in x.users if not opcodes or user.opcode in opcodes} - found:
         found |= newest
     return found
 

@@ -28,6 +28,8 @@ OVERLAPS = {
     "shifted rows": lambda x, w: jax.lax.dynamic_update_slice(x, gemm(x[:4096], w), (128, 0)),
     "a bias": lambda x, w: x.at[:4096].set(gemm(x[:4096], w, bias=w[0])),
     "the caller's scale": lambda x, w: x.at[:4096].set(2 * gemm(x[:4096], w)),
+    "the residual": lambda x, w: x.at[128:1152].set(gemm(w, w, residual=x[:1024])),
+    "the caller's residual": lambda x, w: x.at[128:1152].set(gemm(w, w) + x[:1024]),
     "a gradient": lambda x, w: x.at[:1024].set(jax.vjp(lambda w: gemm(x, w), w)[1](x)[0]),
     "a loop": lambda x, w: programs.multiply_chunks_in_place(x.reshape(4, 2048, 1024), w, "xla"),
 }
@@ -61,6 +63,17 @@ def test_a_result_is_not_written_at_an_odd_address():
         return jax.lax.dynamic_update_slice(flat, gemm(x, w).ravel(), [1])
 
     assert in_place(compile_for_h100(update, spec(9 * MIB), X, W, donate_argnums=0)) == [(0, 0)]
+
+
+def test_what_is_computed_from_a_product_still_fuses_into_a_scatter():
+    def compiled(multiply):
+        def combine(total, x, w, rows, gates):
+            return total.at[rows].add(multiply(x, w) * gates[:, None])
+
+        arrays = [spec(*shape, dtype=jnp.float32) for shape in (W.shape, X.shape, W.shape, [8192])]
+        return compile_for_h100(combine, *arrays[:3], spec(8192, dtype=jnp.int32), arrays[3], donate_argnums=0)
+
+    assert len(compiled(gemm).launches) == len(compiled(jnp.matmul).launches)
 
 
 def test_scanned_weights_are_still_read_in_place():
