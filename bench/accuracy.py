@@ -1,9 +1,7 @@
 """Errors against float64 on hard inputs and on trained models' values, beside those of stock JAX and cuDNN."""
 
-import collections
 import functools
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -28,14 +26,13 @@ Run: TypeAlias = Callable[[], Results]
 
 @dataclass(frozen=True)
 class Comparison:
-    """One input. `stock` sets the bound. Comparisons with equal `programs` run the same compiled programs."""
+    """One input. `stock` sets the bound."""
 
     exact: Run
     stock: Run
     contenders: Mapping[str, Run]
     compared: tuple[str, ...]
     dtype: DTypeLike
-    programs: Hashable
     by_head: bool = False
 
 
@@ -48,8 +45,7 @@ def attention(call: Call, *, by_head: bool = False) -> Comparison:
     if call.query.dtype == np.float32:  # Its only kernels are Triton's.
         del contenders["CUDA"]
     exact, stock = (functools.partial(run, call) for run in (errors.exact, errors.stock))
-    programs = call.query.shape, call.key.shape, call.query.dtype, *call.options
-    return Comparison(exact, stock, contenders, call.compared, call.query.dtype, programs, by_head)
+    return Comparison(exact, stock, contenders, call.compared, call.query.dtype, by_head)
 
 
 def cross_entropy(tokens: int = 8192, width: int = 256, words: int = 16384) -> Comparison:
@@ -76,9 +72,7 @@ def cross_entropy(tokens: int = 8192, width: int = 256, words: int = 16384) -> C
     }
     stock = functools.cache(lambda: run(functools.partial(jnp.matmul, preferred_element_type=np.float32)))
     contenders: dict[str, Run] = {name: functools.partial(run, product) for name, product in products.items()}
-    return Comparison(
-        lambda: run(jnp.matmul, np.float64), stock, contenders | {STOCK: stock}, ("dW",), np.float16, "gemm"
-    )
+    return Comparison(lambda: run(jnp.matmul, np.float64), stock, contenders | {STOCK: stock}, ("dW",), np.float16)
 
 
 def _of_input(name: str) -> Comparison:
@@ -97,34 +91,17 @@ CASES: dict[str, Callable[[], Comparison]] = {
 
 
 def rows(cases: Mapping[str, Callable[[], Comparison]] = CASES) -> Iterator[Row]:
-    """Nearly all of the time goes to compiling. So each program has a thread, in which its inputs take turns."""
-    threads: dict[Hashable, ThreadPoolExecutor] = collections.defaultdict(lambda: ThreadPoolExecutor(1))
-    started = {}
+    """One program at a time, since a thread that compiles or launches can spoil another's capture of a CUDA graph."""
     for name, make in cases.items():
         try:
-            case = make()
-        except Exception as error:
-            yield failed(name, error)
-            continue
-        runs = {"exact": case.exact, **case.contenders}
-        started[name] = case, {who: threads[who, case.programs].submit(run) for who, run in runs.items()}
-    for thread in threads.values():
-        thread.shutdown()
-    for name, (case, futures) in started.items():
-        try:
-            yield _row(name, case, futures)
+            yield _row(name, make())
         except Exception as error:
             yield failed(name, error)
 
 
-def _settled(future: Future[Results], run: Run) -> Results:
-    """One thread can spoil another's capture of a CUDA graph, so a run that failed in the runtime is repeated alone."""
-    return run() if isinstance(future.exception(), jax.errors.JaxRuntimeError) else future.result()
-
-
-def _row(name: str, case: Comparison, futures: Mapping[str, Future[Results]]) -> Row:
+def _row(name: str, case: Comparison) -> Row:
     """A peer may refuse an input or exceed the bound. If jaxkern does either, the row is a failure."""
-    exact = _settled(futures["exact"], case.exact)
+    exact = case.exact()
 
     def errors_of(results: Results) -> dict[str, Any]:
         return {x: errors.error(results[x], exact[x], by_head=case.by_head) for x in case.compared}
@@ -133,7 +110,7 @@ def _row(name: str, case: Comparison, futures: Mapping[str, Future[Results]]) ->
     found: dict[str, Accuracy] = {}
     for who, run in case.contenders.items():
         try:
-            own = errors_of(_settled(futures[who], run))
+            own = errors_of(run())
         except Exception as error:
             found[who] = Accuracy(refusal=failed(who, error)["failure"].splitlines()[0])
             continue

@@ -2,9 +2,7 @@
 
 import dataclasses
 import json
-from unittest import mock
 
-import jax
 import pytest
 
 from bench import accuracy, errors, hard_inputs, report
@@ -57,13 +55,6 @@ def test_a_wrong_key_head_counts_for_each_query_head_that_shares_it():
     wrong = results | {"dK": results["dK"].at[:, :, 1].multiply(1.5)}
     (row,) = accuracy.rows({"grouped": lambda: with_contenders(case, cuDNN=lambda: wrong)})
     assert [(found["over_bound"], found["checked"]) for found in row["accuracy"].values()] == [(0, 4)] * 3 + [(2, 4)]
-
-
-def test_a_run_that_another_thread_spoiled_is_no_refusal():
-    case = accuracy.attention(hard_inputs.normal_values())
-    spoiled_once = mock.Mock(side_effect=[jax.errors.JaxRuntimeError("the stream is capturing"), case.stock()])
-    (row,) = accuracy.rows({"spoiled": lambda: with_contenders(case, cuDNN=spoiled_once)})
-    assert row["accuracy"]["cuDNN"] == row["accuracy"]["Stock JAX"]
 
 
 @pytest.mark.usefixtures("cudnn_on_xla")
